@@ -1,0 +1,20 @@
+"""Speculative decoding for LLMs in one jitted JAX step."""
+
+from typing import TYPE_CHECKING, Any
+
+from jaxspec.outputs import CompletionOutput, Logprob, RequestOutput
+from jaxspec.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from jaxspec.llm import LLM
+
+__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams"]
+
+
+def __getattr__(name: str) -> Any:
+    # Importing JAX takes a second, which `jaxspec --help` and the scheduler's tests should not pay.
+    if name == "LLM":
+        from jaxspec.llm import LLM
+
+        return LLM
+    raise AttributeError(f"module 'jaxspec' has no attribute {name!r}")

@@ -1,0 +1,74 @@
+"""Checks of users' arguments. Each returns the value in plain form, or raises a ValueError that names the field."""
+
+import difflib
+import math
+import numbers
+import reprlib
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, NoReturn
+
+
+def refuse(field: str, allowed: str, value: object) -> NoReturn:
+    huge = isinstance(value, int) and value.bit_length() > 256  # Python may refuse to print it
+    raise ValueError(f"{field} must be {allowed}, not {'a huge integer' if huge else reprlib.repr(value)}")
+
+
+def integer(field: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+        bounds = f" from {low} to {high}" if high < math.inf else f" of at least {low}" if low > -math.inf else ""
+        refuse(field, f"an integer{bounds}", value)
+    return int(value)
+
+
+def number(field: str, value: Any, low: float, high: float, *, exclude_low: bool = False) -> float:
+    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not (is_real and low <= value <= high) or (exclude_low and value == low):
+        refuse(field, f"a number {f'above {low:g} and up' if exclude_low else f'from {low:g}'} to {high:g}", value)
+    return float(value)
+
+
+def boolean(field: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        refuse(field, "True or False", value)
+    return value
+
+
+def text(field: str, value: Any) -> str:
+    if not isinstance(value, str):
+        refuse(field, "a string", value)
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        refuse(field, "valid Unicode, without lone surrogates", value)
+    return value
+
+
+def choice(field: str, value: Any, choices: Collection[str]) -> Any:
+    if not isinstance(value, str) or value not in choices:
+        refuse(field, f"one of {', '.join(map(repr, choices))}", value)
+    return value
+
+
+def items(field: str, value: Any, of: str, most: float = math.inf) -> list[Any]:
+    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable) or getattr(value, "ndim", 1) == 0:
+        refuse(field, f"a list of {of}", value)
+    listed = value.tolist() if hasattr(value, "tolist") else list(value)
+    if len(listed) > most:
+        raise ValueError(f"{field} has {len(listed)} entries; the limit is {most}")
+    return listed
+
+
+def token_ids(field: str, value: Any, *, vocab_size: float = math.inf, most: float = math.inf) -> list[int]:
+    ids = items(field, value, "token ids", most)
+    if all(type(token) is int and 0 <= token < vocab_size for token in ids):
+        return ids
+    return [integer(f"each id in {field}", token, 0, vocab_size - 1) for token in ids]
+
+
+def known_names(owner: str, given: Iterable[Any], known: Collection[str]) -> None:
+    """An option that is not supported is refused, never ignored."""
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(str(name), known, n=1, cutoff=0.8)
+            hint = f"did you mean {close[0]!r}?" if close else f"it takes {', '.join(known)}"
+            raise ValueError(f"{owner} does not support {name!r}; {hint}")

@@ -1,0 +1,1 @@
+"""The transformer, as Flax modules over plain dictionaries of weights."""

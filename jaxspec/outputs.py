@@ -1,0 +1,86 @@
+"""What generation returns. Names and meanings follow vLLM."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+# "error" means that the model's logits were not finite; `stop_reason` then says so.
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+@dataclass(frozen=True)
+class Logprob:
+    logprob: float
+    rank: int
+    decoded_token: str | None
+
+
+@dataclass
+class SpeculativeMetrics:
+    """Counts of verification rounds. The token that prefill gives, and tokens cut off by a stop, are left out."""
+
+    num_draft_tokens: int = 0
+    acceptance_histogram: list[int] = field(default_factory=list)  # entry i: rounds that accepted i drafts
+
+    @property
+    def num_spec_steps(self) -> int:
+        return sum(self.acceptance_histogram)
+
+    @property
+    def num_accepted_draft_tokens(self) -> int:
+        return sum(accepted * rounds for accepted, rounds in enumerate(self.acceptance_histogram))
+
+    @property
+    def mean_acceptance_length(self) -> float:
+        """Tokens per step: the accepted drafts and the target's own token."""
+        return 1 + self.num_accepted_draft_tokens / max(1, self.num_spec_steps)
+
+    @property
+    def draft_acceptance_rate(self) -> float:
+        return self.num_accepted_draft_tokens / max(1, self.num_draft_tokens)
+
+
+@dataclass
+class RequestMetrics:
+    speculative_decoding: SpeculativeMetrics  # summed over the request's `n` samples
+
+
+@dataclass
+class CompletionOutput:
+    index: int
+    text: str
+    token_ids: list[int]
+    cumulative_logprob: float | None
+    logprobs: list[dict[int, Logprob]] | None
+    finish_reason: FinishReason | None
+    stop_reason: int | str | None
+
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+
+@dataclass
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    prompt_logprobs: list[dict[int, Logprob] | None] | None
+    outputs: list[CompletionOutput]
+    finished: bool
+    metrics: RequestMetrics
+    num_cached_tokens: int
+
+
+@dataclass(frozen=True)
+class Counter:
+    """An entry of `LLM.get_metrics()`."""
+
+    name: str
+    value: int
+
+
+@dataclass(frozen=True)
+class Vector:
+    """An entry of `LLM.get_metrics()` with a value per draft position."""
+
+    name: str
+    values: list[int]

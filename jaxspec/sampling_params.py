@@ -1,0 +1,113 @@
+"""Per-request options, with vLLM's names and meanings."""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from jaxspec import checks
+
+# The widths of a slot's arrays on the device.
+MAX_LOGPROBS = 20
+MAX_STOP_TOKEN_IDS = 128
+MAX_LISTED_TOKENS = 1024  # in logit_bias, and in allowed_token_ids
+
+MAX_SAMPLES = 16384
+GREEDY_BELOW = 1e-5
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """How to choose tokens and when to stop. `docs/api.md` describes each field."""
+
+    n: int = 1
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    min_tokens: int = 0
+    max_tokens: int | None = 16
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    detokenize: bool = True
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    prediction: str | None = None
+
+    def __new__(cls, **options: Any) -> Self:
+        checks.known_names("SamplingParams", options, [field.name for field in dataclasses.fields(cls)])
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        for flag in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "detokenize"):
+            checks.boolean(flag, getattr(self, flag))
+        for count in ("logprobs", "prompt_logprobs"):
+            if getattr(self, count) is not None:
+                setattr(self, count, checks.integer(count, getattr(self, count), 0, MAX_LOGPROBS))
+        if self.prediction is not None:
+            checks.text("prediction", self.prediction)
+        self._check_randomness()
+        self._check_adjustments()
+        self._check_stops()
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < GREEDY_BELOW
+
+    def clone(self) -> Self:
+        """A checked copy, which later changes to this object do not reach."""
+        return dataclasses.replace(self)
+
+    def _check_randomness(self) -> None:
+        self.n = checks.integer("n", self.n, 1, MAX_SAMPLES)
+        self.temperature = checks.number("temperature", self.temperature, 0, 2)
+        self.top_k = checks.integer("top_k", self.top_k, -1)
+        self.top_p = checks.number("top_p", self.top_p, 0, 1, exclude_low=True)
+        self.min_p = checks.number("min_p", self.min_p, 0, 1)
+        if self.seed is not None:
+            self.seed = None if checks.integer("seed", self.seed) == -1 else int(self.seed)
+        if self.is_greedy and self.n > 1:
+            checks.refuse("n", "1 when temperature is 0", self.n)
+
+    def _check_adjustments(self) -> None:
+        self.presence_penalty = checks.number("presence_penalty", self.presence_penalty, -2, 2)
+        self.frequency_penalty = checks.number("frequency_penalty", self.frequency_penalty, -2, 2)
+        # Beyond these bounds a penalised logit could overflow float32.
+        self.repetition_penalty = checks.number("repetition_penalty", self.repetition_penalty, 1e-20, 1e20)
+        if self.allowed_token_ids is not None:
+            allowed = checks.token_ids("allowed_token_ids", self.allowed_token_ids, most=MAX_LISTED_TOKENS)
+            self.allowed_token_ids = allowed or checks.refuse("allowed_token_ids", "None or not empty", allowed)
+        if self.logit_bias is not None:
+            if not isinstance(self.logit_bias, Mapping):
+                checks.refuse("logit_bias", "a dict from token id to bias", self.logit_bias)
+            # JSON has only strings for keys.
+            keys = [int(key) if isinstance(key, str) and key.isdecimal() else key for key in self.logit_bias]
+            ids = checks.token_ids("logit_bias", keys, most=MAX_LISTED_TOKENS)
+            biases = [
+                bias if bias == -math.inf else checks.number("each bias in logit_bias", bias, -1e30, 1e30)
+                for bias in self.logit_bias.values()
+            ]
+            self.logit_bias = dict(zip(ids, biases, strict=True))
+
+    def _check_stops(self) -> None:
+        if self.max_tokens is not None:
+            self.max_tokens = checks.integer("max_tokens", self.max_tokens, 1)
+        self.min_tokens = checks.integer("min_tokens", self.min_tokens, 0, self.max_tokens or math.inf)
+        stop_ids = () if self.stop_token_ids is None else self.stop_token_ids
+        self.stop_token_ids = checks.token_ids("stop_token_ids", stop_ids, most=MAX_STOP_TOKEN_IDS)
+        stops = () if self.stop is None else [self.stop] if isinstance(self.stop, str) else self.stop
+        self.stop = [checks.text("each entry of stop", stop) for stop in checks.items("stop", stops, "strings")]
+        if "" in self.stop:
+            checks.refuse("stop", "free of empty strings", self.stop)
+        if self.stop and not self.detokenize:
+            checks.refuse("detokenize", "True when there are stop strings", self.detokenize)

@@ -1,0 +1,39 @@
+"""Paged attention in plain XLA. Its cost follows the width of the page table, so pass a narrow one."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxspec_kernels.attention.pages import KVPages, Segments
+from jaxspec_kernels.linear import full_precision
+
+# Segments are attended in groups that gather at most this many positions, which bounds the temporaries.
+MAX_GATHERED_POSITIONS = 1 << 16
+
+
+def paged_attention(
+    q: Float[Array, "segments width heads dim"], pages: KVPages, segments: Segments
+) -> Float[Array, "segments width heads dim"]:
+    num_segments, width, heads, dim = q.shape
+    _, kv_heads, _, page_size, _ = pages.shape
+    context = segments.page_table.shape[1] * page_size
+    key_positions = jnp.arange(context)
+
+    def attend(q: Array, row: Array, start: Array, count: Array) -> Array:
+        gathered = jnp.take(pages, segments.page_table[row], axis=0, mode="clip")
+        k, v = (gathered[:, :, half].swapaxes(0, 1).reshape(kv_heads, context, dim) for half in range(2))
+        written = (key_positions < start + count) & (count > 0)
+        v = jnp.where(written[:, None], v, 0)  # a weight of zero would not silence a NaN
+        q = q.reshape(width, kv_heads, heads // kv_heads, dim)
+        scores = jnp.einsum("whgd,hcd->hwgc", q, k, precision=full_precision(q), preferred_element_type=jnp.float32)
+        visible = written & (key_positions <= start + jnp.arange(width)[:, None, None])
+        weights = jax.nn.softmax(jnp.where(visible, scores * dim**-0.5, jnp.finfo(jnp.float32).min))
+        out = jnp.einsum("hwgc,hcd->hwgd", weights.astype(v.dtype), v, precision=full_precision(v))
+        return out.swapaxes(0, 1).reshape(width, heads, dim)
+
+    arguments = (q, segments.rows, segments.starts, segments.counts)
+    group = max(1, MAX_GATHERED_POSITIONS // context)
+    if group >= num_segments:
+        return jax.vmap(attend)(*arguments)
+    return lax.map(lambda segment: attend(*segment), arguments, batch_size=group)
