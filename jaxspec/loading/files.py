@@ -1,0 +1,54 @@
+"""Readers of a checkpoint's files. Whatever a file holds, each gives a result or a ValueError that names it."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp  # noqa: F401  # teaches NumPy bfloat16
+import numpy as np
+from safetensors import SafetensorError, safe_open
+
+
+class StoredTensor(NamedTuple):
+    path: Path
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+    def read(self) -> np.ndarray:
+        # The pages of a mapped file count as our memory until it is closed, so it is opened for one tensor only.
+        with _reading(self.path), safe_open(self.path, framework="numpy") as file:
+            return file.get_tensor(self.name)
+
+
+def list_tensors(path: Path) -> list[StoredTensor]:
+    """Reads only the header of a safetensors file."""
+    with _reading(path), safe_open(path, framework="numpy") as file:
+        headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118  # not iterable
+        return [
+            StoredTensor(path, name, entry.get_dtype(), tuple(entry.get_shape())) for name, entry in headers.items()
+        ]
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with _reading(path):
+        content = json.loads(path.read_bytes())
+        if not isinstance(content, dict):
+            raise ValueError("it holds no JSON object")
+        return content
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())[:300]
+
+
+@contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror or one_line(error)}") from error
+    except (ValueError, RecursionError, SafetensorError) as error:
+        raise ValueError(f"{path} is damaged or incomplete ({one_line(error)}); download it again") from error

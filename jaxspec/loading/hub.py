@@ -1,0 +1,96 @@
+"""Finds a model's files: in a local folder, in the Hugging Face cache, or on the hub."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors, hf_hub_download, snapshot_download
+from huggingface_hub.utils.tqdm import tqdm
+
+from jaxspec import checks
+from jaxspec.loading.files import one_line
+
+SMALL_FILES = [
+    "config.json",
+    "generation_config.json",
+    "model.safetensors.index.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+]
+
+
+def fetch_folder(model: str | os.PathLike, revision: str | None = None) -> Path:
+    """The folder with the model's configs and tokenizer. No weights are downloaded."""
+    if not isinstance(model, str | os.PathLike) or not os.fspath(model):
+        checks.refuse("model", "a Hugging Face id or a folder", model)
+    if revision is not None:
+        checks.text("revision", revision)
+    name = checks.text("model", os.fspath(model))
+    folder = _as_folder(name)
+    if os.path.isdir(folder):  # noqa: PTH112  # Path.is_dir raises on an overlong name
+        return folder
+    if os.path.isfile(folder):  # noqa: PTH113
+        raise ValueError(f"{name!r} is a file; pass a folder with config.json and safetensors weights (not GGUF)")
+    if not isinstance(model, str) or name.startswith(("/", ".", "~")):
+        raise ValueError(f"there is no folder {name!r}; check the path")
+    with _explaining_failure(name, revision):
+        return Path(_download_small_files(name, revision))
+
+
+def fetch_files(model: str, folder: Path, filenames: Iterable[str]) -> None:
+    """Adds to the result of `fetch_folder` those of the files that the model has."""
+    if folder == _as_folder(model):
+        return
+    commit = folder.name  # not the branch, which may have moved since
+    for filename in filenames:
+        with _explaining_failure(model, commit), suppress(errors.RemoteEntryNotFoundError):
+            hf_hub_download(model, filename, revision=commit)
+
+
+def _as_folder(name: str) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111  # Path.expanduser raises on an unknown user
+
+
+def _download_small_files(model: str, revision: str | None) -> str:
+    try:
+        return snapshot_download(model, revision=revision, allow_patterns=SMALL_FILES, tqdm_class=_NoProgressBar)
+    except Exception:
+        # The hub's client falls back on the cache for some failures only, and not for a pinned commit.
+        with suppress(errors.LocalEntryNotFoundError):
+            cached = snapshot_download(model, revision=revision, allow_patterns=SMALL_FILES, local_files_only=True)
+            if Path(cached, "config.json").exists():
+                return cached
+        raise
+
+
+@contextmanager
+def _explaining_failure(model: str, revision: str | None) -> Iterator[None]:
+    try:
+        yield
+    except errors.HFValidationError as error:
+        raise ValueError(f"{model!r} is neither a folder nor a Hugging Face id like 'owner/name'") from error
+    except errors.GatedRepoError as error:
+        raise ValueError(f"{model!r} is gated; ask for access on its hub page, then run `hf auth login`") from error
+    except errors.RepositoryNotFoundError as error:
+        raise ValueError(
+            f"{model!r} is neither a folder nor a model on the Hugging Face hub; "
+            "check the spelling, or run `hf auth login` if it is private"
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise ValueError(f"{model!r} has no revision {revision!r}; name a branch, a tag or a commit") from error
+    except Exception as error:  # the client lets through the errors of its transports, which share no base class
+        raise ValueError(
+            f"{model!r} is neither a folder nor in the cache, and downloading it failed "
+            f"({one_line(error.__cause__ or error)}); check the name, the network and HF_HUB_OFFLINE"
+        ) from error
+
+
+class _NoProgressBar(tqdm):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"disable": True})

@@ -1,0 +1,29 @@
+"""Random weights, for benchmarks and tests."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxspec.models.config import ModelConfig
+
+
+def random_weights(config: ModelConfig, dtype: DTypeLike, seed: int) -> dict[str, jax.Array]:
+    """Matrices keep the variance of their input, so activations and logits stay near 1. Norms are 1, biases 0."""
+    shapes = config.weight_shapes()
+    keys = np.random.default_rng(seed % 2**64).integers(2**32, size=(len(shapes), 2), dtype=np.uint32)
+    return {
+        name: _random_matrix(key, shape, jnp.dtype(dtype))
+        if len(shape) == 2
+        else jax.device_put(np.full(shape, name.endswith("norm.weight"), dtype))
+        for key, (name, shape) in zip(keys, shapes.items(), strict=True)
+    }
+
+
+@partial(jax.jit, static_argnames=("shape", "dtype"))
+def _random_matrix(key_data: jax.Array, shape: tuple[int, int], dtype: np.dtype) -> jax.Array:
+    # Normals drawn in bfloat16 are coarse and off centre. XLA fuses the cast, so no float32 matrix is stored.
+    key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
+    return (jax.random.normal(key, shape, jnp.float32) * shape[1] ** -0.5).astype(dtype)
