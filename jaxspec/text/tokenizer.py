@@ -1,0 +1,127 @@
+"""A model's tokenizer, with the part of transformers' interface that vLLM scripts use."""
+
+import re
+from collections.abc import Iterable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from jaxspec import checks
+from jaxspec.text.chat import render_chat
+from jaxspec.text.files import read_backend, read_chat_templates, read_named_tokens
+
+# Byte-level vocabularies spell a visible Latin-1 byte as itself, and the other bytes, in order, from U+0100 on.
+_VISIBLE_BYTES = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
+    chr(256 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE_BYTES)))
+}
+
+_TENSOR_OPTIONS = ("padding", "truncation", "max_length", "return_tensors", "return_dict")
+
+
+class Tokenizer:
+    def __init__(
+        self, backend: tokenizers.Tokenizer, named_tokens: Mapping[str, str], chat_templates: Mapping[str, str]
+    ) -> None:
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend, self._named_tokens, self._chat_templates = backend, named_tokens, chat_templates
+        self._added_tokens = backend.get_added_tokens_decoder()
+        self._special_ids = {token for token, added in self._added_tokens.items() if added.special}
+        self._id_limit = max(backend.get_vocab().values(), default=-1) + 1
+        self.token_bytes = cache(self._token_bytes)
+
+        self.bos_token, self.eos_token = named_tokens.get("bos_token"), named_tokens.get("eos_token")
+        self.bos_token_id: int | None = backend.token_to_id(self.bos_token) if self.bos_token else None
+        self.eos_token_id: int | None = backend.token_to_id(self.eos_token) if self.eos_token else None
+
+    @classmethod
+    def from_folder(cls, folder: Path) -> "Tokenizer":
+        return cls(read_backend(folder), read_named_tokens(folder), read_chat_templates(folder))
+
+    def __len__(self) -> int:
+        return self._backend.get_vocab_size()
+
+    def get_vocab(self) -> dict[str, int]:
+        return self._backend.get_vocab()
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        return self._backend.encode(checks.text("text", text), add_special_tokens=add_special_tokens).ids
+
+    def decode(self, ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
+        tokens = checks.token_ids("ids", ids if isinstance(ids, Iterable) else [ids])
+        shown = [token for token in tokens if self.is_shown(token, skip_special_tokens)]
+        return self._backend.decode(shown, skip_special_tokens=False)
+
+    def apply_chat_template(
+        self,
+        messages: Any,
+        *,
+        tokenize: bool = True,
+        add_generation_prompt: bool = False,
+        continue_final_message: bool = False,
+        chat_template: str | None = None,
+        tools: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        """The prompt as token ids, or as text. Other keywords, such as `enable_thinking`, go to the template."""
+        if add_generation_prompt and continue_final_message:
+            raise ValueError("add_generation_prompt and continue_final_message exclude each other")
+        for option in _TENSOR_OPTIONS:
+            if kwargs.get(option):
+                raise ValueError(f"apply_chat_template does not support {option!r}; it returns a list or a string")
+        if tools is not None:
+            tools = checks.items("tools", tools, "JSON schemas")
+        variables = {"tools": tools, "documents": None, "add_generation_prompt": add_generation_prompt}
+        prompt = render_chat(
+            self._choose_template(chat_template, has_tools=tools is not None),
+            messages,
+            {**self._named_tokens, **variables, **kwargs},
+            continue_final_message=continue_final_message,
+        )
+        return self.encode(prompt, add_special_tokens=False) if tokenize else prompt  # the template writes the BOS
+
+    def mismatch(self, other: "Tokenizer") -> str | None:
+        """Why a draft model with the `other` tokenizer cannot serve this one, or None if it can.
+
+        Either may have more tokens, and added tokens may differ: model families rename their reserved ones.
+        """
+        both_added = self._added_tokens.keys() & other._added_tokens.keys()
+        for token in range(min(self._id_limit, other._id_limit)):
+            ours, theirs = self._backend.id_to_token(token), other._backend.id_to_token(token)
+            if ours != theirs and None not in (ours, theirs) and token not in both_added:
+                return f"token {token} is {ours!r} for the target but {theirs!r} for the draft model"
+        return None
+
+    def is_shown(self, token: int, skip_special_tokens: bool) -> bool:
+        """False also for the ids by which a model's embedding is padded."""
+        if token >= self._id_limit or (skip_special_tokens and token in self._special_ids):
+            return False
+        return self._backend.id_to_token(token) is not None
+
+    def _token_bytes(self, token: int, opens_text: bool = False) -> bytes:
+        """What the token adds to a text, in UTF-8. That may be part of a character."""
+        alone = self._backend.decode([token], skip_special_tokens=False)
+        if "\N{REPLACEMENT CHARACTER}" in alone:
+            spelling = self._backend.id_to_token(token)
+            if re.fullmatch("<0x[0-9A-Fa-f]{2}>", spelling):
+                return bytes.fromhex(spelling[3:5])
+            if all(letter in _BYTE_OF_LETTER for letter in spelling):
+                return bytes(_BYTE_OF_LETTER[letter] for letter in spelling)
+        if opens_text:
+            return alone.encode()
+        # SentencePiece drops the space that opens a text, so see what the token adds after another.
+        return self._backend.decode([token, token], skip_special_tokens=False)[len(alone) :].encode()
+
+    def _choose_template(self, given: str | None, *, has_tools: bool) -> str:
+        templates = self._chat_templates
+        if given is not None:
+            return templates.get(checks.text("chat_template", given), given)
+        name = "tool_use" if has_tools and "tool_use" in templates else "default"
+        if name in templates:
+            return templates[name]
+        if templates:
+            raise ValueError(f"this model has no default chat template; pass as chat_template one of {list(templates)}")
+        raise ValueError("this model has no chat template; pass chat_template, or use a plain prompt")
