@@ -1,0 +1,113 @@
+"""One suite for paged attention, run on the reference, the interpreted kernel and the kernel on a GPU."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxspec_kernels.attention import Segments, hopper, paged_attention, reference, write_pages
+
+
+class Case(NamedTuple):
+    spans: list  # (row, start, count) of each segment
+    width: int
+    heads: int = 4
+    kv_heads: int = 1
+    dim: int = 64
+    page_size: int = 64
+    splits: int | None = 1
+
+
+SMALL = {
+    "decode at page edges": Case([(0, 0, 1), (1, 63, 1), (2, 64, 1), (3, 127, 1), (4, 128, 1)], 1, dim=128),
+    "ragged verify": Case([(0, 62, 4), (1, 5, 1), (2, 77, 0), (3, 190, 3)], 4, heads=6, kv_heads=2),
+    "prefill chunks": Case([(0, 50, 16), (0, 66, 16), (0, 82, 3), (1, 0, 9)], 16),
+    "several row blocks": Case([(0, 120, 16), (1, 0, 11)], 16, heads=7, splits=2),
+    "split context": Case([(0, 254, 4), (1, 2, 2), (2, 9, 0)], 4, dim=128, splits=3),
+    "no grouping": Case([(0, 100, 2)], 2, heads=2, kv_heads=2, splits=2),
+    "small pages": Case([(0, 15, 2), (1, 143, 1)], 2, page_size=16, splits=2),
+    "large pages": Case([(0, 127, 2), (1, 200, 1)], 2, page_size=128),
+}
+LLAMA = {"heads": 32, "kv_heads": 8, "dim": 128, "splits": None}
+LARGE = {
+    "one long row": Case([(0, 8190, 4)], 4, **LLAMA),
+    "a crowd": Case([(row, row * 31 % 1100, row % 9) for row in range(70)], 8, **LLAMA),
+    "a crowd on small pages": Case([(row, row * 37, row % 3) for row in range(20)], 2, **LLAMA, page_size=32),
+    "a long chunk": Case([(0, 1000 + 16 * i, 16) for i in range(32)], 16, **LLAMA | {"dim": 64}),
+}
+
+
+def make_inputs(case, dtype):
+    """Scattered pages in which everything unwritten is NaN, and the dense keys and values of each row."""
+    rng = np.random.default_rng(0)
+    rows, starts, counts = np.array(case.spans, np.int32).T
+    lengths = [max((s + c) * (c > 0) for r, s, c in case.spans if r == row) for row in range(rows.max() + 1)]
+    pages_per_row = max(lengths) // case.page_size + 2
+    table = rng.permutation(len(lengths) * pages_per_row).reshape(len(lengths), -1).astype(np.int32)
+    pages = np.full((table.size, case.kv_heads, 2, case.page_size, case.dim), np.nan, dtype)
+    dense = [rng.standard_normal((length, case.kv_heads, 2, case.dim)).astype(dtype) for length in lengths]
+    for row, kv in enumerate(dense):
+        page, offset = np.divmod(np.arange(len(kv)), case.page_size)
+        pages[table[row, page], :, :, offset] = kv
+    q = (2 * rng.standard_normal((len(rows), case.width, case.heads, case.dim))).astype(dtype)
+    return jnp.asarray(q), jnp.asarray(pages), Segments(*map(jnp.asarray, (table, rows, starts, counts))), dense
+
+
+def exact_attention(query, kv):
+    query, kv = query.astype(np.float64), kv.astype(np.float64)
+    grouped = query.reshape(kv.shape[1], -1, query.shape[-1])
+    weights = np.exp(grouped @ kv[:, :, 0].transpose(1, 2, 0) / np.sqrt(query.shape[-1]))
+    return (weights / weights.sum(-1, keepdims=True) @ kv[:, :, 1].swapaxes(0, 1)).reshape(query.shape)
+
+
+def check(attention, case, dtype, tolerance):
+    q, pages, segments, dense = make_inputs(case, dtype)
+    out = np.asarray(attention(q, pages, segments)).astype(np.float64)
+    assert np.isfinite(out).all()
+    for segment, (row, start, count) in enumerate(case.spans):
+        for token in range(count):
+            want = exact_attention(np.asarray(q)[segment, token], dense[row][: start + token + 1])
+            assert np.linalg.norm(out[segment, token] - want) < tolerance * np.linalg.norm(want), (segment, token)
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_reference(name):
+    check(jax.jit(functools.partial(paged_attention, kernels="xla")), SMALL[name], np.float32, 1e-5)
+
+
+def test_reference_in_groups(monkeypatch):
+    monkeypatch.setattr(reference, "MAX_GATHERED_POSITIONS", 600)
+    check(reference.paged_attention, SMALL["decode at page edges"], np.float32, 1e-5)
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_kernel_interpreted(name):
+    case = SMALL[name]
+    check(functools.partial(hopper.paged_attention, interpret=True, splits=case.splits), case, jnp.bfloat16, 1e-2)
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_kernel_lowers_for_cuda(name):
+    q, pages, segments, _ = make_inputs(SMALL[name], jnp.bfloat16)
+    traced = hopper.paged_attention.trace(q, pages, segments, splits=SMALL[name].splits)
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", SMALL | LARGE)
+def test_kernel_on_the_gpu(name):
+    case = (SMALL | LARGE)[name]
+    check(functools.partial(hopper.paged_attention, splits=case.splits), case, jnp.bfloat16, 1e-2)
+
+
+def test_write_stores_the_real_tokens_and_nothing_else():
+    table = jnp.array([[3, 1], [0, 2]])
+    segments = Segments(table, rows=jnp.array([0, 1, 1]), starts=jnp.array([3, 7, 100]), counts=jnp.array([3, 1, 0]))
+    k, v = np.random.default_rng(0).standard_normal((2, 3, 3, 2, 8), np.float32)
+    want = np.zeros((4, 2, 2, 4, 8), np.float32)
+    for page, offset, token in [(3, 3, (0, 0)), (1, 0, (0, 1)), (1, 1, (0, 2)), (2, 3, (1, 0))]:
+        want[page, :, 0, offset], want[page, :, 1, offset] = k[token], v[token]
+    np.testing.assert_array_equal(write_pages(jnp.zeros_like(want), jnp.asarray(k), jnp.asarray(v), segments), want)
