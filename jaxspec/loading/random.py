@@ -1,5 +1,6 @@
 """Random weights, for benchmarks and tests."""
 
+import math
 from functools import partial
 
 import jax
@@ -24,6 +25,12 @@ def random_weights(config: ModelConfig, dtype: DTypeLike, seed: int) -> dict[str
 
 @partial(jax.jit, static_argnames=("shape", "dtype"))
 def _random_matrix(key_data: jax.Array, shape: tuple[int, int], dtype: np.dtype) -> jax.Array:
-    # Normals drawn in bfloat16 are coarse and off centre. XLA fuses the cast, so no float32 matrix is stored.
-    key = jax.random.wrap_key_data(key_data, impl="threefry2x32")
-    return (jax.random.normal(key, shape, jnp.float32) * shape[1] ** -0.5).astype(dtype)
+    rows, fan_in = shape
+
+    def random_row(key: jax.Array) -> jax.Array:
+        # Normals drawn in bfloat16 are coarse and off centre.
+        return (jax.random.normal(key, (fan_in,), jnp.float32) * fan_in**-0.5).astype(dtype)
+
+    # In blocks of rows: on a CPU the generator's temporaries are four times as large as its float32 result.
+    keys = jax.random.split(jax.random.wrap_key_data(key_data, impl="threefry2x32"), rows)
+    return jax.lax.map(random_row, keys, batch_size=math.gcd(rows, 1024))
