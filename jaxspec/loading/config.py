@@ -121,7 +121,7 @@ def _rope_parameters(raw: Json) -> Json:
 
 
 def _rope_scaling(rope: Json, max_positions: int) -> RopeScaling | None:
-    kind = rope.get("rope_type", rope.get("type", "default"))
+    kind = rope.get("rope_type", rope.get("type", None if "factor" in rope else "default"))
     if checks.choice("rope_type", kind, ["default", "linear", "llama3", "yarn"]) == "default":
         return None
     if kind == "linear":
@@ -139,7 +139,7 @@ def _yarn_scaling(rope: Json, factor: float, original_max_positions: int) -> Yar
     def gain(mscale: float) -> float:
         return 1 + 0.1 * mscale * math.log(max(factor, 1))
 
-    for key in ("attn_factor", "extrapolation_factor"):  # vLLM applies these and transformers ignores them
+    for key in ("attn_factor", "extrapolation_factor"):  # engines disagree on whether these apply
         if rope.get(key) not in (None, 1):
             checks.refuse(key, "1", rope[key])
     usual_gain = gain(1)
@@ -156,12 +156,12 @@ def _yarn_scaling(rope: Json, factor: float, original_max_positions: int) -> Yar
 
 
 def _stretched(max_positions: int, scaling: RopeScaling | None) -> int:
-    """The longest context, as vLLM derives it. Llama 3's configs state it already stretched."""
+    """The longest context. Llama 3's configs state it stretched, linear ones do not, and YaRN's do either."""
     match scaling:
         case LinearScaling():
-            return math.ceil(max_positions * scaling.factor)
+            return max(max_positions, round(max_positions * scaling.factor))
         case YarnScaling():
-            return math.ceil(scaling.original_max_positions * scaling.factor)
+            return max(max_positions, round(scaling.original_max_positions * scaling.factor))
     return max_positions
 
 
