@@ -1,0 +1,116 @@
+import shutil
+from fnmatch import fnmatch
+from pathlib import Path
+from unittest.mock import MagicMock
+
+import jax.numpy as jnp
+import pytest
+from huggingface_hub import constants, errors
+
+from jaxspec.loading import hub
+from jaxspec.loading.checkpoint import load_weights, open_checkpoint
+
+MODEL, COMMIT = "owner/tiny", "0123456789" * 4
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty cache, and no network. Gives the folder that the model would be cached in."""
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    return tmp_path / "cache" / "models--owner--tiny"
+
+
+@pytest.fixture
+def publish(cache, monkeypatch):
+    """Serves a folder in the hub's place. Gives the folder that downloads land in."""
+    snapshot = cache / "snapshots" / COMMIT
+
+    def publish(remote):
+        def snapshot_download(model, *, allow_patterns, **_):
+            snapshot.mkdir(parents=True)
+            for path in remote.iterdir():
+                if any(fnmatch(path.name, pattern) for pattern in allow_patterns):
+                    shutil.copy(path, snapshot)
+            return str(snapshot)
+
+        def hf_hub_download(model, filename, *, revision):
+            assert revision == COMMIT
+            if not (remote / filename).exists():
+                raise errors.RemoteEntryNotFoundError("404", response=MagicMock())
+            shutil.copy(remote / filename, snapshot)
+
+        monkeypatch.setattr(hub, "snapshot_download", snapshot_download)
+        monkeypatch.setattr(hub, "hf_hub_download", hf_hub_download)
+        return snapshot
+
+    return publish
+
+
+def names_in(folder):
+    return {path.name for path in folder.iterdir()}
+
+
+def test_only_the_needed_files_are_downloaded_and_weights_last(copy_model, publish):
+    remote = copy_model("llama3-sharded")
+    needed = names_in(remote) - {"expected.npz"}
+    for extra in ("consolidated.safetensors", "pytorch_model.bin", "modeling_llama.py"):
+        (remote / extra).touch()
+    snapshot = publish(remote)
+    checkpoint = open_checkpoint(MODEL)
+    assert names_in(snapshot) == {"config.json", "model.safetensors.index.json"}
+    load_weights(checkpoint, jnp.float32)
+    assert names_in(snapshot) == needed
+
+
+def test_a_hub_model_without_safetensors_is_refused(copy_model, publish):
+    remote = copy_model("llama2")
+    (remote / "model.safetensors").rename(remote / "pytorch_model.bin")
+    publish(remote)
+    with pytest.raises(ValueError, match="pickle"):
+        load_weights(open_checkpoint(MODEL), jnp.float32)
+
+
+@pytest.mark.parametrize("revision", [None, COMMIT])
+def test_a_cached_model_loads_offline(copy_model, cache, revision):
+    shutil.copytree(copy_model("llama3-sharded"), cache / "snapshots" / COMMIT)
+    (cache / "refs").mkdir()
+    (cache / "refs" / "main").write_text(COMMIT)
+    checkpoint = open_checkpoint(MODEL, revision)
+    assert load_weights(checkpoint, jnp.float32).keys() == checkpoint.config.weight_shapes().keys()
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        (MODEL, "nor in the cache.*network"),
+        ("too/many/slashes", "neither a folder nor a Hugging Face id"),
+        ("x" * 5000, "neither a folder nor a Hugging Face id"),
+        ("./missing", "no folder"),
+        (Path("missing"), "no folder"),
+        (__file__, "is a file"),
+        ("", "model must be"),
+        (None, "model must be"),
+    ],
+    ids=lambda value: str(value)[-20:],
+)
+def test_a_model_that_is_not_there_is_explained(cache, model, message):
+    with pytest.raises(ValueError, match=message):
+        hub.fetch_folder(model)
+
+
+@pytest.mark.parametrize(
+    ("failure", "advice"),
+    [
+        (errors.GatedRepoError, "gated.*hf auth login"),
+        (errors.RepositoryNotFoundError, "check the spelling"),
+        (errors.RevisionNotFoundError, "no revision 'v2'"),
+        (errors.HfHubHTTPError, "downloading it failed"),
+    ],
+)
+def test_the_hubs_refusals_are_explained_in_one_line(monkeypatch, failure, advice):
+    failures = [failure("two\nlines", response=MagicMock()), errors.LocalEntryNotFoundError("not cached")]
+    monkeypatch.setattr(hub, "snapshot_download", MagicMock(side_effect=failures))
+    with pytest.raises(ValueError, match=advice) as caught:
+        hub.fetch_folder(MODEL, "v2")
+    assert "\n" not in str(caught.value)
