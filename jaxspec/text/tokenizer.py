@@ -29,7 +29,11 @@ class Tokenizer:
         backend.no_padding()
         self._backend, self._named_tokens, self._chat_templates = backend, named_tokens, chat_templates
         self._added_tokens = backend.get_added_tokens_decoder()
-        self._special_ids = {token for token, added in self._added_tokens.items() if added.special}
+        self._special_ids = {
+            token
+            for token, added in self._added_tokens.items()
+            if added.special or added.content in named_tokens.values()
+        }
         self._id_limit = max(backend.get_vocab().values(), default=-1) + 1
         self.token_bytes = cache(self._token_bytes)
 
@@ -104,8 +108,7 @@ class Tokenizer:
     def _token_bytes(self, token: int, opens_text: bool = False) -> bytes:
         """What the token adds to a text, in UTF-8. That may be part of a character."""
         alone = self._backend.decode([token], skip_special_tokens=False)
-        if "\N{REPLACEMENT CHARACTER}" in alone:
-            spelling = self._backend.id_to_token(token)
+        if "\N{REPLACEMENT CHARACTER}" in alone and (spelling := self._backend.id_to_token(token)):
             if re.fullmatch("<0x[0-9A-Fa-f]{2}>", spelling):
                 return bytes.fromhex(spelling[3:5])
             if all(letter in _BYTE_OF_LETTER for letter in spelling):

@@ -1,0 +1,93 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from jaxspec.loading.hub import fetch_folder
+from jaxspec.text.detokenizer import decode_completion
+from jaxspec.text.tokenizer import Tokenizer
+
+RECORDED = Path(__file__).parent.parent / "data" / "smollm2-135m-greedy.jsonl"
+
+
+@pytest.mark.hub
+def test_prompts_and_completions_match_transformers():
+    tokenizer = Tokenizer.from_folder(fetch_folder("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    assert (tokenizer.bos_token_id, tokenizer.eos_token_id, len(tokenizer)) == (1, 2, 49152)
+    for row in map(json.loads, RECORDED.read_text(encoding="utf-8").splitlines()):
+        if "messages" in row:
+            prompt = tokenizer.apply_chat_template(row["messages"], add_generation_prompt=True)
+        else:
+            prompt = tokenizer.encode(row["prompt"])
+        assert prompt == row["prompt_token_ids"]
+        assert decode_completion(tokenizer, prompt, row["token_ids"], skip_special_tokens=True) == row["text"]
+
+
+def test_text_survives_a_round_trip(any_tokenizer):
+    ids = any_tokenizer.encode("a 안녕 😀")
+    assert ids == [any_tokenizer.bos_token_id, *any_tokenizer.encode("a 안녕 😀", add_special_tokens=False)]
+    assert any_tokenizer.decode(np.array(ids), skip_special_tokens=True) == "a 안녕 😀"
+    assert any_tokenizer.decode(any_tokenizer.eos_token_id) == "</s>"
+
+
+def test_ids_beyond_the_vocabulary_decode_to_nothing(any_tokenizer):
+    assert any_tokenizer.decode([len(any_tokenizer), any_tokenizer.get_vocab()["a"], 2**40]) == "a"
+
+
+def test_bad_input_is_refused(byte_level_tokenizer):
+    with pytest.raises(ValueError, match="surrogates"):
+        byte_level_tokenizer.encode("\ud800")
+    with pytest.raises(ValueError, match="each id in ids"):
+        byte_level_tokenizer.decode([-1])
+
+
+def test_stored_truncation_and_padding_are_turned_off(make_folder, byte_level_tokenizer):
+    folder = make_folder(edit=lambda backend: (backend.enable_truncation(2), backend.enable_padding(length=50)))
+    assert Tokenizer.from_folder(folder).encode("a b c d e") == byte_level_tokenizer.encode("a b c d e")
+
+
+def test_special_tokens_may_be_objects_absent_or_in_the_older_file(make_folder):
+    folder = make_folder(bos_token=None, eos_token=None)
+    (folder / "special_tokens_map.json").write_text('{"eos_token": {"content": "</s>"}}')
+    tokenizer = Tokenizer.from_folder(folder)
+    assert (tokenizer.bos_token, tokenizer.bos_token_id) == (None, None)
+    assert (tokenizer.eos_token, tokenizer.eos_token_id) == ("</s>", 1)
+
+
+def test_the_end_token_is_special_even_if_tokenizer_json_does_not_say_so(make_folder):
+    tokenizer = Tokenizer.from_folder(make_folder(edit=lambda backend: backend.add_tokens(["<e>"]), eos_token="<e>"))
+    assert tokenizer.decode(tokenizer.encode("a<e>"), skip_special_tokens=True) == "a"
+
+
+def test_a_missing_tokenizer_is_explained(tmp_path):
+    with pytest.raises(ValueError, match=r"no tokenizer\.json"):
+        Tokenizer.from_folder(tmp_path)
+
+
+@pytest.mark.parametrize("content", [b"", b"[]", b'{"model": ', b"\xff\xfe"])
+@pytest.mark.parametrize("filename", ["tokenizer.json", "tokenizer_config.json"])
+def test_a_damaged_file_is_named(make_folder, filename, content):
+    folder = make_folder()
+    (folder / filename).write_bytes(content)
+    with pytest.raises(ValueError, match=filename):
+        Tokenizer.from_folder(folder)
+
+
+@pytest.mark.parametrize("setting", [{"eos_token": 2}, {"chat_template": [{"name": "default"}]}])
+def test_a_nonsense_setting_is_named(make_folder, setting):
+    with pytest.raises(ValueError, match=next(iter(setting))):
+        Tokenizer.from_folder(make_folder(**setting))
+
+
+def test_added_tokens_are_no_mismatch(make_folder, byte_level_tokenizer):
+    extended = Tokenizer.from_folder(make_folder(edit=lambda backend: backend.add_tokens(["<think>"])))
+    renamed = Tokenizer.from_folder(make_folder(edit=lambda backend: backend.add_tokens(["<reserved>"])))
+    assert extended.mismatch(byte_level_tokenizer) is None
+    assert byte_level_tokenizer.mismatch(extended) is None
+    assert extended.mismatch(renamed) is None
+
+
+def test_another_vocabulary_is_a_mismatch(byte_level_tokenizer, byte_fallback_tokenizer):
+    reason = byte_level_tokenizer.mismatch(byte_fallback_tokenizer)
+    assert reason == "token 2 is '!' for the target but '<0x00>' for the draft model"
