@@ -1,0 +1,90 @@
+"""Readers of JSON Lines and of a JSON array. Each row is parsed apart, so a broken one fails alone."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, TextIO
+
+import msgspec
+
+from jaxspec.batch.rows import MAX_ROW_CHARACTERS, Row, filled_lines, text_problem
+
+MAX_NESTING = 64  # far below the depth at which writing the row back would overflow the stack
+CHUNK_CHARACTERS = 1 << 16
+_PUNCTUATION = re.compile(r'\\.|["\[\]{},]', re.DOTALL)
+
+
+def read_json_lines(stream: TextIO) -> Iterator[Row]:
+    for line, text in filled_lines(stream):
+        yield _row(line, text)
+
+
+def read_json_array(stream: TextIO) -> Iterator[Row]:
+    items = filter(None, map(str.strip, _array_items(stream)))
+    for position, text in enumerate(items, start=1):
+        yield _row(position, f'{{"prompt":{text}}}' if text.startswith('"') else text)
+
+
+def parse_json(text: str) -> Any:
+    try:
+        value = msgspec.json.decode(text)
+        if text.count("[") + text.count("{") <= MAX_NESTING or not _nests_deeper(value, MAX_NESTING):
+            return value
+    except msgspec.DecodeError as error:
+        raise ValueError(f"the row is not valid JSON: {str(error).removeprefix('JSON is malformed: ')}") from None
+    except RecursionError:
+        pass
+    raise ValueError(f"the row is nested deeper than the limit of {MAX_NESTING} levels")
+
+
+def _row(line: int, text: str) -> Row:
+    if problem := text_problem(text):
+        return Row(line, error=problem)
+    try:
+        fields = parse_json(text)
+    except ValueError as error:
+        return Row(line, error=str(error))
+    if not isinstance(fields, dict):
+        return Row(line, error='the row must be a JSON object, such as {"prompt": "Hello"}')
+    return Row(line, fields)
+
+
+def _nests_deeper(value: Any, levels: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    children = value.values() if isinstance(value, dict) else value
+    return levels == 0 or any(_nests_deeper(child, levels - 1) for child in children)
+
+
+def _array_items(stream: TextIO) -> Iterator[str]:
+    """The text between the commas of the outer array, found without holding the array in memory."""
+    if _next_visible(stream) != "[":
+        raise ValueError("a JSON array must start with '['; for an object on each line, pass --format jsonl")
+    item, position, depth, in_string = "", 1, 0, False
+    while chunk := stream.read(CHUNK_CHARACTERS):
+        if (len(chunk) - len(chunk.rstrip("\\"))) % 2:  # keep an escape in one piece
+            chunk += stream.read(1)
+        start = 0
+        for match in _PUNCTUATION.finditer(chunk):
+            mark = match.group()
+            if mark == '"':
+                in_string = not in_string
+            elif in_string:
+                continue
+            elif depth == 0 and mark in ",]":
+                yield item + chunk[start : match.start()]
+                item, position, start = "", position + 1, match.end()
+                if mark == "]":
+                    if chunk[start:].strip() or _next_visible(stream):
+                        raise ValueError(f"the JSON array ends after item {position - 1}, but more text follows")
+                    return
+            else:
+                depth += (mark in "[{") - (mark in "]}")
+        if len(item) <= 2 * MAX_ROW_CHARACTERS:  # enough to tell that it is too long
+            item += chunk[start:]
+    raise ValueError(f"the JSON array never ends: the file is cut short, or item {position} lacks a quote or bracket")
+
+
+def _next_visible(stream: TextIO) -> str:
+    while (character := stream.read(1)).isspace():
+        pass
+    return character

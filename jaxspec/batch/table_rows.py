@@ -1,0 +1,149 @@
+"""Readers of tables: CSV and TSV as spreadsheets save them, and Parquet."""
+
+import csv
+import itertools
+import re
+import reprlib
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, BinaryIO, TextIO
+
+from jaxspec.batch.json_rows import parse_json
+from jaxspec.batch.rows import INTEGER_FIELDS, MAX_ROW_CHARACTERS, PROMPT_FIELDS, SAMPLING_FIELDS, Row, text_problem
+from jaxspec.batch.source import UNDECODABLE
+
+HEADER_WITHIN_LINES = 20
+DELIMITERS = ",\t;|"
+NO_DELIMITER = "\udcfe"  # a lone surrogate, which no text holds
+_TYPED_FIELDS = {"messages", "prompt_token_ids", "chat_template_kwargs", *SAMPLING_FIELDS} - {"prediction"}
+
+# Past the row limit, so that a long cell fails its row alone; finite, so that a stray quote cannot fill the memory.
+csv.field_size_limit(max(csv.field_size_limit(), 8 * MAX_ROW_CHARACTERS))
+
+
+@dataclass(frozen=True)
+class Header:
+    line: int
+    delimiter: str
+    cells: list[str]
+
+
+def find_header(lines: Sequence[str], column: str | None) -> Header | None:
+    """The first line that names the prompts' column. What is above it is a title."""
+    for line, text in enumerate(lines[:HEADER_WITHIN_LINES], start=1):
+        for delimiter in DELIMITERS:
+            cells = next(csv.reader([text[:MAX_ROW_CHARACTERS]], delimiter=delimiter), [])
+            if _has_prompts([_field_name(cell, column) for cell in cells], column):
+                # With one column, a comma can only be part of a prompt.
+                return Header(line, delimiter if len(cells) > 1 else NO_DELIMITER, cells)
+    return None
+
+
+def read_csv(stream: TextIO, column: str | None) -> Iterator[Row]:
+    head = list(itertools.islice(stream, HEADER_WITHIN_LINES))
+    header = find_header(head, column)
+    if header is None:
+        if first_line := next(filter(None, map(str.strip, itertools.chain(head, stream))), None):
+            raise _no_prompt_column(column, f"the first line is {first_line[:200]!r}")
+        return
+    names = _field_names(header.cells, column)
+    is_spaced = len(names) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])  # as in "id, prompt"
+    body = itertools.chain(head[header.line :], stream)
+    reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=is_spaced, strict=True)
+    while True:
+        line = header.line + reader.line_num + 1
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error:
+            advice = 'a cell that starts with a quote (") must end with one, and double those inside it'
+            if header.line + reader.line_num > line:  # there is no telling where the next row starts
+                raise ValueError(f"the quote opened on line {line} is not closed properly: {advice}") from None
+            yield Row(line, error=advice)
+        else:
+            is_header_again = len(cells) > 1 and cells == header.cells
+            if any(map(str.strip, cells)) and not is_header_again:
+                yield _csv_row(line, names, cells, column)
+
+
+def read_parquet(file: BinaryIO, column: str | None) -> Iterator[Row]:
+    try:
+        import pyarrow.parquet
+    except ImportError:
+        raise ValueError("reading Parquet needs pyarrow: pip install 'jaxspec[parquet]'") from None
+    try:
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        names = _field_names(table.schema_arrow.names, column)
+        if not _has_prompts(names, column):
+            raise _no_prompt_column(column, f"the columns are {reprlib.repr(names)}")
+        batches = table.iter_batches(batch_size=256, use_threads=False)
+        for position, values in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
+            fields = dict(zip(names, values.values(), strict=True))
+            problem = text_problem("".join(value for value in fields.values() if isinstance(value, str)))
+            yield Row(position, error=problem) if problem else Row(position, fields)
+    except (pyarrow.ArrowException, OSError, OverflowError, UnicodeError) as error:
+        raise ValueError(f"it is not a readable Parquet file: {str(error)!r}") from None
+
+
+def _csv_row(line: int, names: list[str], cells: list[str], column: str | None) -> Row:
+    if problem := text_problem("".join(cells)):
+        return Row(line, error=problem)
+    if any(map(str.strip, cells[len(names) :])):
+        counts = f"the row has {len(cells)} cells but the header has {len(names)}"
+        return Row(line, error=f"{counts}; put quotes around a cell that holds the delimiter")
+    fields: dict[str, Any] = {}
+    for position, (name, cell) in enumerate(itertools.zip_longest(names, cells[: len(names)], fillvalue=""), start=1):
+        if name in _TYPED_FIELDS and name != column:
+            fields[name] = _typed(name, cell)
+        elif name in ("id", "prompt") and not cell.strip():
+            fields[name] = None
+        elif name or cell:
+            fields[name or f"column_{position}"] = cell.strip() if name == "id" else cell
+    return Row(line, fields)
+
+
+def _typed(name: str, cell: str) -> Any:
+    """The value that a cell spells. One that spells none stays text, for the field's own check to refuse."""
+    if name == "stop" and not re.match(r'\s*\[\s*["\]]', cell):
+        return cell or None
+    text = cell.strip()
+    if text.lower() in ("", "true", "false"):
+        return {"true": True, "false": False}.get(text.lower())
+    if name in INTEGER_FIELDS and re.fullmatch(r"\d+[.,]\d{3}", text):  # is "1.000" one, or a thousand?
+        return cell
+    try:
+        return float(text.replace(",", ".")) if re.fullmatch(r"[+-]?\d*[.,]\d+", text) else parse_json(text)
+    except ValueError:
+        return cell
+
+
+def _field_name(cell: str, column: str | None) -> str:
+    """Names that the job knows match in any case and spacing; others keep their spelling."""
+    name = _folded(cell)
+    if column is not None and name == _folded(column):
+        return column
+    return name if name in ("id", "prompt", "prediction") or name in _TYPED_FIELDS else cell.strip()
+
+
+def _folded(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().strip('\ufeff"').strip().casefold())
+
+
+def _field_names(cells: list[str], column: str | None) -> list[str]:
+    names = [_field_name(cell, column) for cell in cells]
+    if UNDECODABLE in "".join(names):
+        raise ValueError("the header is not valid UTF-8; save the file as UTF-8, or pass --encoding (say, cp1252)")
+    for name, count in Counter(filter(None, names)).items():
+        if count > 1:
+            raise ValueError(f"{count} columns are named {name!r}; rename all but one")
+    return names
+
+
+def _has_prompts(names: list[str], column: str | None) -> bool:
+    return column in names if column is not None else any(name in PROMPT_FIELDS for name in names)
+
+
+def _no_prompt_column(column: str | None, found: str) -> ValueError:
+    return ValueError(f"no column is named {column or 'prompt'!r} ({found}); name the prompts' column with --column")
