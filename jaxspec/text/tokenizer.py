@@ -28,6 +28,7 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
         self._backend, self._named_tokens, self._chat_templates = backend, named_tokens, chat_templates
+        self.has_chat_template = bool(chat_templates)
         self._added_tokens = backend.get_added_tokens_decoder()
         self._special_ids = {
             token

@@ -1,0 +1,65 @@
+"""What a benchmark runs: an engine with random weights at a published model's shape."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from jaxspec.engine.build import start_jax
+from jaxspec.engine.loop import Engine
+from jaxspec.llm import LLM
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Subject:
+    shape: str
+    drafter: str
+    depth: int | None  # None lets the engine choose
+    acceptance_length: float
+    options: dict[str, Any]
+
+    def load(self, **options: Any) -> LLM:
+        speculative = None
+        if self.drafter != "none":
+            length = self.acceptance_length if self.depth is None else min(self.acceptance_length, self.depth + 1)
+            speculative = {
+                "model": folder_of(self.drafter),
+                "num_speculative_tokens": self.depth,
+                "rejection_sample_method": "synthetic",
+                "synthetic_acceptance_length": length,
+            }
+        options = self.options | options | {"load_format": "dummy", "skip_tokenizer_init": True}
+        return LLM(folder_of(self.shape), speculative_config=speculative, **options)
+
+    def labels(self, llm: LLM) -> Row:
+        runner, drafts = engine_of(llm).runner, self.drafter != "none"
+        return {
+            "device": jax.devices()[0].device_kind,
+            "shape": self.shape,
+            "weights": "random",
+            "dtype": runner.dtype,
+            "kernels": runner.setup.kernels,
+            "quantization": None,
+            "batch_invariant": False,
+            "drafter": self.drafter,
+            "depth": 0 if not drafts else "adaptive" if self.depth is None else self.depth,
+            "acceptance": f"synthetic {self.acceptance_length:g}" if drafts else None,
+        }
+
+
+def engine_of(llm: LLM) -> Engine:
+    return llm._frontend.engine
+
+
+def default_shape() -> str:
+    return "smollm2-135m" if start_jax().platform == "cpu" else "llama-3.1-8b"
+
+
+def folder_of(name: str) -> str:
+    shapes = {folder.name: str(folder) for folder in (Path(__file__).parent / "shapes").iterdir()}
+    if name.lower() not in shapes and name != "ngram" and "/" not in name and not Path(name).exists():
+        raise ValueError(f"unknown shape {name!r}; use one of {', '.join(sorted(shapes))}, a hub id or a folder")
+    return shapes.get(name.lower(), name)

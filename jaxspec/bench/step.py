@@ -1,0 +1,116 @@
+"""The bare step: one compiled program in a loop, with no scheduler and no results read."""
+
+import functools
+import itertools
+import statistics
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxspec.bench.floor import floor_seconds, measure_ceilings
+from jaxspec.bench.models import Row, Subject, default_shape, engine_of
+from jaxspec.engine import plans
+from jaxspec.engine.batches import Lease
+from jaxspec.engine.request import Request
+from jaxspec.llm import LLM
+from jaxspec.sampling_params import SamplingParams
+
+RUNS = 5  # the first warms up, and the median of the rest is reported
+PAGE_SIZE = 64
+
+
+class StepTiming(NamedTuple):
+    seconds: float
+    host_seconds: float  # until the call returns, from an idle device
+    tokens_per_step: float  # for each row
+    mean_context: int
+
+
+def sweep_steps(
+    shapes: list[str] | None,
+    drafters: list[str],
+    depths: list[int],
+    batches: list[int],
+    contexts: list[int],
+    acceptance_length: float,
+    steps: int,
+    options: dict[str, Any],
+) -> Iterator[Row]:
+    ceilings_for = functools.cache(measure_ceilings)
+    for shape, drafter in itertools.product(shapes or [default_shape()], drafters):
+        for depth, batch, context in itertools.product([0] if drafter == "none" else depths, batches, contexts):
+            subject, length = (
+                Subject(shape, drafter, depth, acceptance_length, options),
+                context + (steps + 1) * (depth + 1),
+            )
+            pages = batch * -(-length // PAGE_SIZE)
+            with subject.load(max_num_seqs=batch, max_model_len=length, num_gpu_blocks_override=pages) as llm:
+                runner = engine_of(llm).runner
+                _fill_caches(llm)
+                timing, ceilings = time_steps(llm, batch, context, depth, steps), ceilings_for(runner.dtype)
+                floor = floor_seconds(runner.setup, ceilings, runner.dtype, batch, timing.mean_context, depth)
+                memory = runner.programs[runner.decode_shape(batch, depth, length)].memory_analysis()
+                yield subject.labels(llm) | {
+                    "batch": batch,
+                    "context": context,
+                    "read_tb_s": ceilings.bytes_per_second / 1e12,
+                    "matmul_tflop_s": ceilings.flops_per_second / 1e12,
+                    "step_ms": timing.seconds * 1e3,
+                    "floor_ms": floor * 1e3,
+                    "share_of_floor": floor / timing.seconds,
+                    "host_ms": timing.host_seconds * 1e3,
+                    "tokens_per_step": timing.tokens_per_step,
+                    "tokens_per_s": batch * timing.tokens_per_step / timing.seconds,
+                    "compile_s": runner.programs.compile_seconds,
+                    "peak_gb": memory and (memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 1e9,
+                }
+
+
+def time_steps(llm: LLM, batch: int, context: int, depth: int, steps: int) -> StepTiming:
+    """Times `steps` steps from `context` tokens on. It overwrites the engine's pages, so turn prefix caching off."""
+    runner, speculative, rng = engine_of(llm).runner, llm._frontend.config.speculative_config, np.random.default_rng(0)
+    limits = runner.limits
+    length = min(limits.max_model_len, context + (steps + 1) * (depth + 1))
+    leases = []
+    for slot in range(batch):
+        prompt = rng.integers(runner.setup.target.vocab_size, size=context).tolist()
+        request = Request(prompt, SamplingParams(temperature=0), length, noise_key=slot)
+        request.synthetic_rates = speculative.synthetic_rates if speculative else ()
+        leases.append(Lease(request, slot, context, context, feeds_drafter=True))
+    table = np.zeros_like(engine_of(llm).scheduler.page_table)
+    table[:batch, : limits.pages_for(length)] = rng.permutation(batch * limits.pages_for(length)).reshape(batch, -1)
+    shape = runner.decode_shape(batch, depth, length)
+    program, plan = (
+        runner.programs[shape],
+        jax.device_put(plans.decode_plan(leases, table, shape.size, shape.table_width)),
+    )
+
+    times, host_times = [], []
+    for _ in range(RUNS):
+        runner.admit(leases)
+        jax.block_until_ready(runner.state)
+        start = time.perf_counter()
+        for step in range(steps):
+            runner.state, emitted = program(runner.models, runner.state, plan)
+            if step == 0:
+                host_times.append(time.perf_counter() - start)
+        emitted.tokens.block_until_ready()
+        times.append((time.perf_counter() - start) / steps)
+    growth = np.asarray(runner.state.slots.lengths.copy())[:batch].mean().item() - context
+    seconds, host_seconds = statistics.median(times[1:]), statistics.median(host_times[1:])
+    return StepTiming(seconds, host_seconds, growth / steps, round(context + growth / 2))
+
+
+def _fill_caches(llm: LLM) -> None:
+    """A GPU computes faster on zeros than on real values."""
+    runner = engine_of(llm).runner
+    cache, drafter = jax.tree.map(_random_like, (runner.state.cache, runner.state.drafter))
+    runner.state = runner.state._replace(cache=cache, drafter=drafter)
+
+
+@functools.partial(jax.jit, donate_argnums=0, keep_unused=True)
+def _random_like(x: jax.Array) -> jax.Array:
+    return jax.random.normal(jax.random.key(0), x.shape, x.dtype)

@@ -1,0 +1,38 @@
+"""The `jaxspec` command. Nothing here imports JAX until a command runs, so `--help` is quick."""
+
+import logging
+import sys
+
+import typer
+
+from jaxspec.cli import bench
+from jaxspec.cli.batch import batch
+from jaxspec.cli.generate import generate
+from jaxspec.text.terminal import printable
+
+COULD_NOT_START = 2
+
+app = typer.Typer(
+    help="Speculative decoding for LLMs in JAX.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command()(generate)
+app.command()(batch)
+app.add_typer(bench.app, name="bench")
+
+
+def main(argv: list[str] | None = None) -> None:
+    logging.basicConfig(format="%(name)s: %(message)s")
+    try:
+        app(args=argv, prog_name="jaxspec")
+    except (ValueError, OSError, MemoryError, RuntimeError) as error:
+        message = " ".join(str(error).splitlines())
+        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in message:
+            message = f"out of memory; lower --gpu-memory-utilization, --max-num-seqs or --max-model-len ({message})"
+        elif isinstance(error, RuntimeError):
+            raise
+        print(f"jaxspec: {printable(message)}", file=sys.stderr)
+        sys.exit(COULD_NOT_START)

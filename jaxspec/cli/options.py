@@ -1,0 +1,86 @@
+"""The engine's options as flags, shared by the commands."""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from jaxspec import checks
+from jaxspec.config import EngineConfig
+
+FLAGS: dict[str, tuple[type, str]] = {
+    "drafter": (str, "'ngram', 'none', or a drafter's hub id or folder."),
+    "num_speculative_tokens": (int, "A fixed draft depth. Without it the engine chooses as it runs."),
+    "speculative_config": (str, "The whole speculative_config, as JSON."),
+    "dtype": (str, "auto, float32 or bfloat16."),
+    "seed": (int, "Makes sampling repeatable."),
+    "revision": (str, "A branch, tag or commit on the hub."),
+    "tokenizer": (str, "A hub id or folder, if not the model's."),
+    "skip_tokenizer_init": (bool, "Work with token ids alone."),
+    "load_format": (str, "'dummy' uses random weights."),
+    "kernels": (str, "auto, pallas or xla."),
+    "max_model_len": (int, "The most tokens of prompt and output together."),
+    "max_num_seqs": (int, "The most requests that run at once."),
+    "max_num_batched_tokens": (int, "The most prompt tokens in one pass."),
+    "block_size": (int, "Tokens in a page of the cache."),
+    "num_gpu_blocks_override": (int, "Pages in the cache."),
+    "gpu_memory_utilization": (float, "The share of the GPU's memory to use."),
+    "enable_prefix_caching": (bool, "Reuse the cache for shared prefixes; on by default."),
+    "async_scheduling": (bool, "Run ahead of the device; on by default."),
+}
+
+
+def with_engine_options(*, default_model: str | None, default_drafter: str = "none") -> Callable[[Callable], Callable]:
+    """Replaces a command's `engine: EngineConfig` parameter by a flag for each option."""
+
+    def decorate(command: Callable) -> Callable:
+        @functools.wraps(command)
+        def with_flags(*, model: str, **arguments: Any) -> Any:
+            options = {name: arguments.pop(name) for name in FLAGS}
+            speculative = _speculative_config(
+                options.pop("drafter"),
+                options.pop("num_speculative_tokens"),
+                options.pop("speculative_config"),
+                default_drafter,
+            )
+            return command(
+                **arguments, engine=EngineConfig.from_options(model=model, speculative_config=speculative, **options)
+            )
+
+        own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != "engine"]
+        flags = [_flag("model", str, "A hub id or a folder.", default_model or inspect.Parameter.empty)]
+        flags += [_flag(name, kind | None, text, None) for name, (kind, text) in FLAGS.items()]
+        with_flags.__signature__ = inspect.Signature(own + flags)  # type: ignore[attr-defined]
+        with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in own + flags}
+        return with_flags
+
+    return decorate
+
+
+def _flag(name: str, kind: Any, text: str, default: Any) -> inspect.Parameter:
+    annotation = Annotated[kind, typer.Option(help=text, rich_help_panel="Engine")]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _speculative_config(drafter: str | None, depth: int | None, as_json: str | None, default: str) -> dict | None:
+    try:
+        config = json.loads(as_json or "{}")
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"--speculative-config is not valid JSON: {error}") from None
+    if not isinstance(config, dict):
+        checks.refuse("--speculative-config", "a JSON object", config)
+    if depth is not None:
+        config["num_speculative_tokens"] = depth
+
+    if drafter is not None and "model" in config:
+        raise ValueError("name the drafter with --drafter or in --speculative-config, not both")
+    if drafter is None and config.keys() & {"model", "method"}:
+        return config
+    if (drafter or default) != "none":
+        return config | {"model": drafter or default}
+    if config:
+        raise ValueError(f"{', '.join(config)} cannot be used without a drafter; add --drafter")
+    return None

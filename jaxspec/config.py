@@ -1,0 +1,176 @@
+"""The options of an engine, checked before anything is loaded."""
+
+import dataclasses
+import itertools
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from jaxspec import checks
+
+MAX_DEPTH = 32
+METHODS = ("ngram", "draft_model")
+DTYPES = {"auto": "auto", "float32": "float32", "float": "float32", "bfloat16": "bfloat16"}
+OPTIONS_WITHOUT_EFFECT = ("trust_remote_code", "enforce_eager", "disable_log_stats")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpeculativeConfig:
+    """The keys of `speculative_config`. `docs/api.md` describes each."""
+
+    method: str | None = None  # None until the checkpoint named by `model` tells
+    model: str | None = None
+    revision: str | None = None
+    num_speculative_tokens: int | None = None
+    prompt_lookup_min: int | None = None
+    prompt_lookup_max: int | None = None
+    rejection_sample_method: str = "coupled"
+    draft_sample_method: str | None = None
+    synthetic_acceptance_length: float | None = None
+    synthetic_acceptance_rates: Sequence[float] | None = None
+    disable_padded_drafter_batch: bool = False
+
+    @classmethod
+    def from_dict(cls, options: Any) -> Self:
+        if not isinstance(options, Mapping):
+            checks.refuse("speculative_config", "a dict or None", options)
+        checks.known_names("speculative_config", options, [field.name for field in dataclasses.fields(cls)])
+        options = dict(options)
+        if options.get("model") in ("ngram", "[ngram]"):
+            options = options | {"model": None, "method": options.get("method") or "ngram"}
+        elif options.get("model") is not None:
+            options["model"] = _name_or_path("speculative_config's model", options["model"])
+        return cls(**options)
+
+    def __post_init__(self) -> None:
+        if self.method is not None:
+            checks.choice("speculative_config's method", self.method, METHODS)
+        if (self.model is None) != (self.method == "ngram"):
+            raise ValueError("speculative_config needs either a drafter's 'model', or method 'ngram' and no model")
+        if self.revision is not None:
+            checks.text("speculative_config's revision", self.revision)
+        if self.num_speculative_tokens is not None:
+            checks.integer("num_speculative_tokens", self.num_speculative_tokens, 0, MAX_DEPTH)
+        for name in ("prompt_lookup_min", "prompt_lookup_max"):
+            if getattr(self, name) is not None:
+                checks.integer(name, getattr(self, name), 1, 64)
+                if self.method != "ngram":
+                    raise ValueError(f"{name} applies only to method 'ngram'")
+        checks.integer("prompt_lookup_min", self.lookup_range[0], 1, self.lookup_range[1])
+        checks.choice("rejection_sample_method", self.rejection_sample_method, ("coupled", "standard", "synthetic"))
+        if self.draft_sample_method is not None:
+            checks.choice("draft_sample_method", self.draft_sample_method, ("greedy", "probabilistic"))
+        checks.boolean("disable_padded_drafter_batch", self.disable_padded_drafter_batch)
+        self._check_synthetic()
+
+    @property
+    def lookup_range(self) -> tuple[int, int]:
+        shortest, longest = self.prompt_lookup_min, self.prompt_lookup_max
+        return shortest or longest or 2, longest or shortest or 4
+
+    @property
+    def samples_drafts(self) -> bool:
+        default = "greedy" if self.rejection_sample_method == "standard" else "probabilistic"
+        return (self.draft_sample_method or default) == "probabilistic"
+
+    @property
+    def synthetic_rates(self) -> tuple[float, ...]:
+        """Entry i is the chance that the first i + 1 drafts all pass."""
+        if (length := self.synthetic_acceptance_length) is not None:
+            return (1.0,) * int(length - 1) + (length % 1,)
+        return tuple(map(float, () if self.synthetic_acceptance_rates is None else self.synthetic_acceptance_rates))
+
+    def _check_synthetic(self) -> None:
+        length, rates = self.synthetic_acceptance_length, self.synthetic_acceptance_rates
+        if (length is not None) + (rates is not None) != (self.rejection_sample_method == "synthetic"):
+            raise ValueError(
+                "rejection_sample_method 'synthetic' needs exactly one of synthetic_acceptance_length and "
+                "synthetic_acceptance_rates, and no other method takes them"
+            )
+        depth = self.num_speculative_tokens
+        if length is not None:
+            checks.number("synthetic_acceptance_length", length, 1, (MAX_DEPTH if depth is None else depth) + 1)
+        if rates is not None:
+            name = "synthetic_acceptance_rates"
+            rates = [checks.number(f"each of {name}", rate, 0, 1) for rate in checks.items(name, rates, "rates")]
+            if any(later > earlier for earlier, later in itertools.pairwise(rates)) or depth not in (None, len(rates)):
+                checks.refuse(name, "one rate per speculative token, never increasing", rates)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """The arguments of `LLM`. `docs/api.md` describes each; None leaves the choice to the engine."""
+
+    model: str
+    speculative_config: SpeculativeConfig | None = None
+    tokenizer: str | None = None
+    skip_tokenizer_init: bool = False
+    revision: str | None = None
+    load_format: str = "auto"
+    dtype: str = "auto"
+    kernels: str = "auto"
+    seed: int | None = None
+    max_model_len: int | None = None
+    max_num_seqs: int | None = None
+    max_num_batched_tokens: int | None = None
+    block_size: int = 64
+    num_gpu_blocks_override: int | None = None
+    gpu_memory_utilization: float = 0.9
+    enable_prefix_caching: bool = True
+    async_scheduling: bool = True
+    tensor_parallel_size: int = 1
+    quantization: str | None = None
+    batch_invariant: bool = False
+
+    @classmethod
+    def from_options(cls, **options: Any) -> Self:
+        """From `LLM`'s keyword arguments, where None means the default."""
+        known = [*(field.name for field in dataclasses.fields(cls)), *OPTIONS_WITHOUT_EFFECT]
+        checks.known_names("LLM", options, known)
+        given = {name: value for name, value in options.items() if value is not None}
+        given = {name: value for name, value in given.items() if name not in OPTIONS_WITHOUT_EFFECT}
+        given["model"] = _name_or_path("model", given.get("model"))
+        if "tokenizer" in given:
+            given["tokenizer"] = _name_or_path("tokenizer", given["tokenizer"])
+        if "dtype" in given:  # also takes dtype objects, such as jnp.bfloat16 and torch.bfloat16
+            name = getattr(given["dtype"], "__name__", str(given["dtype"])).removeprefix("torch.")
+            given["dtype"] = DTYPES.get(name, name)
+        if "speculative_config" in given:
+            given["speculative_config"] = SpeculativeConfig.from_dict(given["speculative_config"])
+        return cls(**given)
+
+    def __post_init__(self) -> None:
+        checks.choice("load_format", self.load_format, ("auto", "safetensors", "dummy"))
+        checks.choice("dtype", self.dtype, ("auto", "float32", "bfloat16"))
+        checks.choice("kernels", self.kernels, ("auto", "pallas", "xla"))
+        checks.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, exclude_low=True)
+        checks.integer("block_size", self.block_size, 1, 1024)
+        for flag in ("skip_tokenizer_init", "enable_prefix_caching", "async_scheduling", "batch_invariant"):
+            checks.boolean(flag, getattr(self, flag))
+        for size in ("max_model_len", "max_num_seqs", "max_num_batched_tokens", "num_gpu_blocks_override"):
+            if getattr(self, size) is not None:
+                checks.integer(size, getattr(self, size), 2 if size == "max_model_len" else 1, 2**28)
+        if self.seed is not None:
+            checks.integer("seed", self.seed)
+        if self.revision is not None:
+            checks.text("revision", self.revision)
+        for name, only in {"tensor_parallel_size": 1, "quantization": None, "batch_invariant": False}.items():
+            if getattr(self, name) != only:
+                raise ValueError(f"{name}={getattr(self, name)!r} is not supported; it must be {only}")
+
+    def result_settings(self) -> dict[str, Any]:
+        """The options that change results by more than rounding, as JSON values."""
+        names = ("model", "tokenizer", "skip_tokenizer_init", "revision", "dtype", "seed", "max_model_len")
+        settings = {name: getattr(self, name) for name in names} | {"random_weights": self.load_format == "dummy"}
+        speculative = self.speculative_config
+        if speculative is not None and speculative.rejection_sample_method != "coupled":
+            given = {name: value for name, value in dataclasses.asdict(speculative).items() if value is not None}
+            settings["speculative_config"] = given
+        return settings
+
+
+def _name_or_path(field: str, value: Any) -> str:
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        checks.refuse(field, "a hub id or a folder", value)
+    return os.fsdecode(value)

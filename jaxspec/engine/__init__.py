@@ -1,0 +1,1 @@
+"""The host: it plans steps ahead of the device, and hears their results late."""

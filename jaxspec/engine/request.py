@@ -1,0 +1,72 @@
+"""One sample of one prompt, as far as the host has heard of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from jaxspec.outputs import FinishReason, SpeculativeMetrics
+from jaxspec.sampling_params import SamplingParams
+from jaxspec.text.detokenizer import Detokenizer
+
+Scores = dict[int, tuple[float, int]]  # from token id to logprob and rank
+
+
+@dataclass(eq=False)
+class Request:
+    tokens: list[int]  # the prompt, then the output
+    params: SamplingParams
+    max_length: int  # counts the prompt
+    noise_key: int = 0  # 64 bits
+    stop_ids: frozenset[int] = frozenset()  # the user's, and the model's unless `ignore_eos`
+    prediction: list[int] = field(default_factory=list)
+    synthetic_rates: tuple[float, ...] = ()
+    wants_prompt_logprobs: bool = False
+    detokenizer: Detokenizer | None = None  # only if the text is needed before the end
+    on_finish: Callable[["Request"], None] = field(default=lambda request: None)
+
+    prompt_length: int = field(init=False)
+    finish_reason: FinishReason | None = None
+    stop_reason: int | str | None = None
+    logprobs: list[Scores] = field(default_factory=list)
+    prompt_logprobs: list[Scores] = field(default_factory=list)  # from the second token on
+    speculation: SpeculativeMetrics = field(default_factory=SpeculativeMetrics)
+    num_cached_tokens: int | None = None  # at its first admission
+    page_hashes: list[bytes] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason is not None
+
+    @property
+    def lacks_prompt_logprobs(self) -> bool:
+        return self.wants_prompt_logprobs and len(self.prompt_logprobs) < self.prompt_length - 1
+
+    def extend(self, tokens: list[int], ending: FinishReason | None) -> int:
+        """Takes a step's tokens and the device's verdict on the last. Returns how many precede any stop string."""
+        ends_on_stop_id = ending == "stop"
+        if self.detokenizer is not None:
+            for i, token in enumerate(tokens[:-1] if self.hides_stop_id(ends_on_stop_id) else tokens):
+                past_minimum = len(self.tokens) + i >= self.prompt_length + self.params.min_tokens
+                stop = self.detokenizer.push(token, check_stop=past_minimum)
+                if stop is not None:
+                    self.tokens += tokens[: i + 1]
+                    self.finish("stop", stop)
+                    return i + 1
+        self.tokens += tokens
+        if ends_on_stop_id:
+            self.finish("stop", tokens[-1] if tokens[-1] in (self.params.stop_token_ids or ()) else None)
+        elif ending is not None:
+            self.finish(ending, "the model's logits were not finite" if ending == "error" else None)
+        return len(tokens)
+
+    def hides_stop_id(self, ends_on_stop_id: bool) -> bool:
+        """As in vLLM, the token that stops a request stays among its ids but is left out of its text."""
+        return ends_on_stop_id and not self.params.include_stop_str_in_output
+
+    def finish(self, reason: FinishReason, detail: int | str | None = None) -> None:
+        self.finish_reason, self.stop_reason = reason, detail
+        if self.detokenizer is not None:
+            self.detokenizer.finish()
+        self.on_finish(self)

@@ -1,0 +1,106 @@
+"""Hands a step's results to its requests, and keeps the counts."""
+
+from dataclasses import dataclass, field
+
+import jax
+import numpy as np
+
+from jaxspec.engine.batches import Decode, Prefill
+from jaxspec.engine.request import Request, Scores
+from jaxspec.engine.scheduler import Scheduler
+from jaxspec.outputs import FinishReason, SpeculativeMetrics
+from jaxspec.sampling.logprobs import Logprobs
+from jaxspec.sampling.rows import NO_TOKEN
+from jaxspec.step.state import Emitted, Finish
+
+ENDINGS: dict[int, FinishReason] = {Finish.STOP: "stop", Finish.LENGTH: "length", Finish.ERROR: "error"}
+
+
+@dataclass
+class Counters:
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    speculation: SpeculativeMetrics = field(default_factory=SpeculativeMetrics)
+
+    @property
+    def rounds(self) -> int:
+        return self.speculation.num_spec_steps
+
+    @property
+    def accepted_drafts(self) -> int:
+        return self.speculation.num_accepted_draft_tokens
+
+
+class Results:
+    """One step's results on the host. Making it waits for the step."""
+
+    def __init__(self, emitted: Emitted, scheduler: Scheduler, counters: Counters) -> None:
+        self.emitted, self.scheduler, self.counters = emitted, scheduler, counters
+        self.tokens, self.drafts = _without_padding(emitted.tokens), _without_padding(emitted.drafts)
+        self.finish = np.asarray(emitted.finish).tolist()
+        self.accepted: list[int] = []  # by each row that goes on
+        self._logprobs: Logprobs | None = None
+
+    def deliver_prefill(self, batch: Prefill) -> None:
+        limits, first_token = self.scheduler.limits, 0
+        for row, chunk in enumerate(batch.chunks):
+            request = chunk.lease.request
+            if chunk.lease.active and not request.finished:
+                if request.lacks_prompt_logprobs:
+                    self._take_prompt_logprobs(request, chunk.end, offset=first_token - chunk.start)
+                if chunk.ends_prompt:
+                    if len(request.tokens) == request.prompt_length:
+                        self.counters.prompt_tokens += request.prompt_length
+                        self.counters.cached_tokens += request.num_cached_tokens or 0
+                    self._extend(request, row)
+                self.scheduler.confirm_prefill(chunk)
+            first_token += limits.segments_for(chunk.end - chunk.start) * limits.segment_width
+
+    def deliver_decode(self, batch: Decode, max_depth: int | None) -> None:
+        """`max_depth` is None for an engine without a drafter, which has no rounds to count."""
+        for row, lease in enumerate(batch.leases):
+            request, drafts = lease.request, self.drafts[row]
+            if lease.active and not request.finished:
+                accepted = self._extend(request, row) - 1
+                if max_depth is not None and accepted >= 0:
+                    # A correct draft that ends the request counts as the target's token, and later ones not at all.
+                    cut_short = request.finished and drafts[accepted : accepted + 1] == request.tokens[-1:]
+                    for metrics in (request.speculation, self.counters.speculation):
+                        _count_round(metrics, max_depth, accepted if cut_short else len(drafts), accepted)
+                if not request.finished:
+                    self.accepted.append(accepted)
+                self.scheduler.confirm_decode(lease, batch.depth, drafted=bool(drafts))
+
+    def _extend(self, request: Request, row: int) -> int:
+        tokens = self.tokens[row]
+        kept = request.extend(tokens, ENDINGS.get(self.finish[row]))
+        self.counters.generated_tokens += kept
+        if (count := request.params.logprobs) is not None:
+            self._logprobs = self._logprobs or jax.device_get(self.emitted.logprobs)
+            request.logprobs += [_scores(self._logprobs, (row, i), tokens[i], count) for i in range(kept)]
+        return kept
+
+    def _take_prompt_logprobs(self, request: Request, end: int, offset: int) -> None:
+        logprobs, width = jax.device_get(self.emitted.prompt_logprobs), self.scheduler.limits.segment_width
+        for position in range(len(request.prompt_logprobs), min(end, request.prompt_length - 1)):
+            index, token = divmod(position + offset, width), request.tokens[position + 1]
+            request.prompt_logprobs.append(_scores(logprobs, index, token, request.params.prompt_logprobs or 0))
+
+
+def _without_padding(tokens: jax.Array) -> list[list[int]]:
+    return [row[: row.index(NO_TOKEN)] if NO_TOKEN in row else row for row in np.asarray(tokens).tolist()]
+
+
+def _count_round(metrics: SpeculativeMetrics, max_depth: int, drafted: int, accepted: int) -> None:
+    if not metrics.acceptance_histogram:
+        metrics.acceptance_histogram = [0] * (max_depth + 1)
+    metrics.acceptance_histogram[accepted] += 1
+    metrics.num_draft_tokens += max(drafted, accepted)  # synthetic acceptance also takes drafts that were not made
+
+
+def _scores(logprobs: Logprobs, index: tuple[int, int], token: int, count: int) -> Scores:
+    """The token's own entry first, then the `count` most likely."""
+    top = zip(logprobs.top_ids[index][:count].tolist(), logprobs.top[index][:count].tolist(), strict=True)
+    scores = {token: (logprobs.chosen[index].item(), logprobs.rank[index].item())}
+    return scores | {other: (logprob, rank) for rank, (other, logprob) in enumerate(top, 1)}

@@ -1,0 +1,88 @@
+"""Owns the device's state, and launches steps on it without waiting for them."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxspec.engine import plans
+from jaxspec.engine.batches import Chunk, Decode, Lease, Prefill, pack
+from jaxspec.engine.limits import Limits, fit
+from jaxspec.engine.programs import Programs, Shape
+from jaxspec.models.transformer import empty_cache
+from jaxspec.step.state import Emitted, Models, Plan, Setup, State
+
+
+class Runner:
+    def __init__(self, setup: Setup, models: Models, limits: Limits, dtype: DTypeLike) -> None:
+        self.setup, self.models, self.limits, self.dtype = setup, models, limits, dtype
+        self.state = self._initial_state()
+        self.programs = Programs(setup, limits, models, self.state)
+        self._last_plan: tuple[Plan, Plan] | None = None  # on the host, and on the device
+
+    def launch(self, batch: Prefill | Decode, page_table: np.ndarray) -> Emitted:
+        launch = self._decode if isinstance(batch, Decode) else self._prefill
+        emitted = launch(batch, page_table)  # type: ignore[arg-type]
+        for result in (emitted.tokens, emitted.drafts, emitted.finish):
+            result.copy_to_host_async()
+        return emitted
+
+    def admit(self, leases: list[Lease]) -> None:
+        for admission in plans.admissions(leases, self.limits, self.setup.target.vocab_size):
+            self.state = self.state._replace(slots=self.programs[Shape("admit")](self.state.slots, admission))
+
+    def decode_shape(self, rows: int, depth: int, context: int) -> Shape:
+        return Shape("decode", fit(self.limits.row_buckets, rows), self.limits.table_width(context), depth)
+
+    def warm_up(self, shapes: Sequence[Shape]) -> None:
+        """Compiles the programs, and runs each on padding alone: a first run on a GPU also builds its graph."""
+        self.programs.compile([Shape("admit"), *shapes])
+        for shape in shapes:
+            result = self.programs[shape](self.models, self.state, self.programs.empty_plan(shape))
+            self.state = result if shape.kind == "prefill_drafter" else result[0]
+        jax.block_until_ready(self.state)
+
+    def reset(self) -> None:
+        """Starts from an empty state, since an interrupted launch may have given the old one away."""
+        for array in jax.tree.leaves(self.state):
+            array.delete()
+        self.state = self._initial_state()
+
+    def close(self) -> None:
+        for array in jax.tree.leaves((self.models, self.state)):
+            array.delete()
+
+    def _prefill(self, batch: Prefill, page_table: np.ndarray) -> Emitted:
+        self.admit(batch.admitted)
+        size = plans.prefill_shape(batch.chunks, self.limits)
+        plan = plans.prefill_plan(batch.chunks, page_table, self.limits, *size)
+        self.state, emitted = self.programs[Shape("prefill", *size)](self.models, self.state, plan)
+        if chunks := [chunk for chunk in batch.chunks if chunk.lease.feeds_drafter]:
+            self._feed_drafter(chunks, page_table)
+        return emitted
+
+    def _feed_drafter(self, chunks: list[Chunk], page_table: np.ndarray) -> None:
+        size = plans.prefill_shape(chunks, self.limits)
+        plan = plans.prefill_plan(chunks, page_table, self.limits, *size)
+        self.state = self.programs[Shape("prefill_drafter", *size)](self.models, self.state, plan)
+
+    def _decode(self, batch: Decode, page_table: np.ndarray) -> Emitted:
+        for chunks in pack(batch.catch_up, self.limits):
+            self._feed_drafter(chunks, page_table)
+        shape = self.decode_shape(len(batch.leases), batch.depth, batch.context)
+        plan = plans.decode_plan(batch.leases, page_table, shape.size, shape.table_width)
+        # Most steps repeat the plan before them, and a transfer would leave a gap on the device.
+        if self._last_plan is None or not all(map(np.array_equal, plan, self._last_plan[0])):
+            self._last_plan = plan, jax.device_put(plan)
+        self.state, emitted = self.programs[shape](self.models, self.state, self._last_plan[1])
+        return emitted
+
+    def _initial_state(self) -> State:
+        limits, drafter = self.limits, self.setup.drafter
+        pool = (limits.num_pages, limits.page_size, self.dtype)
+        return State(
+            slots=jax.device_put(plans.blank_slots(limits.num_slots, limits.max_model_len), may_alias=False),
+            cache=empty_cache(self.setup.target, *pool),
+            drafter=() if drafter is None else drafter.initial_state(limits.num_slots, *pool),
+        )

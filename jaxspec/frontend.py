@@ -1,0 +1,207 @@
+"""Between text and the engine: checks prompts, turns them into requests, and drives them to their end."""
+
+import functools
+import hashlib
+import itertools
+import logging
+import math
+import random
+from collections import deque
+from collections.abc import Generator, Iterable, Mapping
+from typing import Any, Self
+
+from jaxspec import checks
+from jaxspec.config import EngineConfig
+from jaxspec.engine.build import build_engine
+from jaxspec.engine.loop import Engine
+from jaxspec.engine.plans import MAX_STOP_IDS
+from jaxspec.engine.request import Request
+from jaxspec.engine.results import Counters
+from jaxspec.generation import Generation
+from jaxspec.loading.checkpoint import Checkpoint, open_checkpoint
+from jaxspec.loading.hub import fetch_folder
+from jaxspec.outputs import RequestOutput
+from jaxspec.sampling_params import SamplingParams
+from jaxspec.text.detokenizer import Detokenizer
+from jaxspec.text.tokenizer import Tokenizer
+
+logger = logging.getLogger("jaxspec")
+
+Prompt = str | Mapping[str, Any]
+
+
+class Frontend:
+    def __init__(self, config: EngineConfig) -> None:
+        self.config, speculative = config, config.speculative_config
+        target = open_checkpoint(config.model, config.revision)
+        draft = open_checkpoint(speculative.model, speculative.revision) if speculative and speculative.model else None
+        self._tokenizer = None
+        if not config.skip_tokenizer_init:
+            self._tokenizer = Tokenizer.from_folder(
+                fetch_folder(config.tokenizer) if config.tokenizer else target.folder
+            )
+        if draft is not None:
+            _check_same_tokens(target, draft, self._tokenizer)
+
+        self.vocab_size = target.config.vocab_size
+        end_ids = target.end_token_ids | {self._tokenizer.eos_token_id if self._tokenizer else None}
+        self._end_ids = frozenset(token for token in end_ids if token is not None)
+        self._seeds = random.Random(None if config.seed is None else hex(config.seed))  # for requests without one
+        self._ids = itertools.count()
+        self._engine: Engine | None = build_engine(config, target, draft)
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            raise ValueError("this LLM is closed")
+        return self._engine
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        if self._tokenizer is None:
+            raise ValueError("text needs a tokenizer, and skip_tokenizer_init is set; pass prompt_token_ids instead")
+        return self._tokenizer
+
+    @property
+    def counters(self) -> Counters:
+        return self.engine.counters
+
+    def prepare(self, prompt: Prompt, params: SamplingParams, *, streams: bool = False) -> Generation:
+        """Checks everything about a prompt, and starts nothing."""
+        text, tokens = self._read_prompt(prompt)
+        if not isinstance(params, SamplingParams):
+            checks.refuse("sampling_params", "a SamplingParams", params)
+        params, limit = params.clone(), self.engine.limits.max_model_len
+        if not tokens:
+            raise ValueError("the prompt is empty")
+        if len(tokens) >= limit:
+            raise ValueError(f"the prompt has {len(tokens)} tokens, which leaves no room within max_model_len={limit}")
+
+        stop_ids = self._check_token_options(params)
+        prediction = self._encode_prediction(params.prediction)[:limit]
+        tokenizer = self.tokenizer if params.stop else self._tokenizer if params.detokenize else None
+        seed = self._seeds.getrandbits(128) if params.seed is None else params.seed
+        requests, speculative = [], self.config.speculative_config
+        for index in range(params.n):
+            max_length = min(limit, len(tokens) + (params.max_tokens or limit))
+            request = Request(list(tokens), params, max_length, _noise_key(seed, index), stop_ids, prediction)
+            request.synthetic_rates = speculative.synthetic_rates if speculative else ()
+            request.wants_prompt_logprobs = index == 0 and params.prompt_logprobs is not None
+            if tokenizer is not None and (streams or params.stop):
+                request.detokenizer = Detokenizer(
+                    tokenizer,
+                    tokens,
+                    skip_special_tokens=params.skip_special_tokens,
+                    stop=params.stop or (),
+                    include_stop=params.include_stop_str_in_output,
+                )
+            requests.append(request)
+        return Generation(str(next(self._ids)), text, requests, tokenizer)
+
+    def prepare_chat(
+        self, messages: Any, params: SamplingParams, *, streams: bool = False, **template: Any
+    ) -> Generation:
+        template.setdefault("add_generation_prompt", not template.get("continue_final_message"))
+        text = self.tokenizer.apply_chat_template(messages, **template | {"tokenize": False})
+        tokens = self.tokenizer.apply_chat_template(messages, **template | {"tokenize": True})
+        return self.prepare({"prompt": text, "prompt_token_ids": tokens}, params, streams=streams)
+
+    def run(self, generations: Iterable[Generation]) -> Generator[Generation, None, None]:
+        """Yields each generation as it finishes, reading ahead only far enough to keep the slots full."""
+        engine, upcoming = self.engine, iter(generations)
+        unfinished: dict[Request, Generation] = {}
+        ended: deque[Request] = deque()
+        try:
+            while True:
+                while len(unfinished) < 2 * engine.limits.num_slots and (generation := next(upcoming, None)):
+                    for request in generation.requests:
+                        unfinished[request] = generation
+                        request.on_finish = ended.append
+                    engine.add(generation.requests)
+                if not unfinished:
+                    return
+                if not ended:
+                    self.engine.step()
+                while ended:
+                    generation = unfinished.pop(ended.popleft())
+                    if not any(request in unfinished for request in reversed(generation.requests)):
+                        yield generation
+        finally:
+            engine.abort(unfinished)
+
+    def stream(self, generation: Generation) -> Generator[RequestOutput, None, None]:
+        engine = self.engine
+        try:
+            engine.add(generation.requests)
+            while True:
+                with engine.paused():
+                    news, finished = generation.news(), generation.finished
+                yield from news
+                if finished:
+                    return
+                self.engine.step()
+        finally:
+            engine.abort(generation.requests)
+
+    def close(self) -> None:
+        if self._engine is not None:
+            engine, self._engine = self._engine, None
+            engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _read_prompt(self, prompt: Prompt) -> tuple[str | None, list[int]]:
+        fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        if not isinstance(fields, Mapping) or not fields:
+            checks.refuse("a prompt", "a string, or a dict with 'prompt' or 'prompt_token_ids'", prompt)
+        checks.known_names("a prompt", fields, ("prompt", "prompt_token_ids"))
+        if "prompt_token_ids" not in fields:
+            text = checks.text("prompt", fields["prompt"])
+            return text, checks.token_ids("the encoded prompt", self.tokenizer.encode(text), vocab_size=self.vocab_size)
+        tokens = checks.token_ids("prompt_token_ids", fields["prompt_token_ids"], vocab_size=self.vocab_size)
+        return None if fields.get("prompt") is None else checks.text("prompt", fields["prompt"]), tokens
+
+    def _check_token_options(self, params: SamplingParams) -> frozenset[int]:
+        """Checks the options that name tokens, and returns all the ids that stop the request."""
+        for name in ("allowed_token_ids", "stop_token_ids", "logit_bias"):
+            checks.token_ids(name, list(getattr(params, name) or ()), vocab_size=self.vocab_size)
+        stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else self._end_ids)
+        checks.items("stop_token_ids, with the model's end tokens,", stop_ids, "ids", MAX_STOP_IDS)
+        banned = {token for token, bias in (params.logit_bias or {}).items() if bias == -math.inf}
+        banned |= stop_ids if params.min_tokens else set()
+        if banned.issuperset(params.allowed_token_ids or range(min(self.vocab_size, len(banned) + 1))):
+            raise ValueError("allowed_token_ids, logit_bias and min_tokens together leave no token to choose")
+        return stop_ids
+
+    def _encode_prediction(self, prediction: str | None) -> list[int]:
+        speculative = self.config.speculative_config
+        if prediction and (speculative is None or speculative.method != "ngram"):
+            _warn_of_unused_prediction()
+        elif prediction:
+            tokens = self.tokenizer.encode(prediction, add_special_tokens=False)
+            return [token for token in tokens if token < self.vocab_size]
+        return []
+
+
+def _check_same_tokens(target: Checkpoint, draft: Checkpoint, tokenizer: Tokenizer | None) -> None:
+    if tokenizer is not None and (draft.folder / "tokenizer.json").exists():
+        reason = tokenizer.mismatch(Tokenizer.from_folder(draft.folder))
+    else:  # all there is to go by; padding never adds this much
+        sizes = target.config.vocab_size, draft.config.vocab_size
+        reason = f"their vocabularies have {sizes[0]} and {sizes[1]} tokens" if min(sizes) < 0.9 * max(sizes) else None
+    if reason is not None:
+        raise ValueError(f"{draft.name!r} cannot draft for {target.name!r}, whose tokenizer differs: {reason}")
+
+
+def _noise_key(seed: int, sample: int) -> int:
+    """Hashing lets a seed be of any size or sign, with every bit of it counting."""
+    return int.from_bytes(hashlib.sha256(f"{seed:x} {sample}".encode()).digest()[:8])
+
+
+@functools.cache
+def _warn_of_unused_prediction() -> None:
+    logger.warning("a prediction speeds up only the 'ngram' drafter; it has no effect here")

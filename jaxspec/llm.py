@@ -1,0 +1,125 @@
+"""The Python interface. A vLLM offline script runs after changing its import."""
+
+import os
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
+from typing import Any, Self
+
+from rich.console import Console
+from rich.progress import Progress
+
+from jaxspec import checks
+from jaxspec.config import EngineConfig
+from jaxspec.frontend import Frontend, Prompt
+from jaxspec.generation import Generation
+from jaxspec.outputs import Counter, RequestOutput, Vector
+from jaxspec.sampling_params import SamplingParams
+from jaxspec.text.tokenizer import Tokenizer
+
+Conversation = Sequence[Mapping[str, Any]]
+ParamsForAll = SamplingParams | Sequence[SamplingParams] | None
+
+
+class LLM:
+    """A model, an optional drafter and their cache. `docs/api.md` lists the options."""
+
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        self._frontend = Frontend(EngineConfig.from_options(model=model, **options))
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: ParamsForAll = None,
+        *,
+        use_tqdm: bool = True,
+        **others: Any,
+    ) -> list[RequestOutput]:
+        """Completes each prompt, and returns the outputs in the same order. One bad prompt starts none of them."""
+        checks.known_names("generate", others, ("prompts", "sampling_params", "use_tqdm"))
+        listed = [prompts] if isinstance(prompts, str | Mapping) else checks.items("prompts", prompts, "prompts")
+        pairs = _pair_up(listed, sampling_params)
+        return self._run([self._frontend.prepare(prompt, params) for prompt, params in pairs], use_tqdm)
+
+    def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: ParamsForAll = None,
+        use_tqdm: bool = True,
+        *,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **template_options: Any,
+    ) -> list[RequestOutput]:
+        """Answers one conversation or many. Also takes `add_generation_prompt`, `continue_final_message`, `tools`."""
+        checks.known_names("chat", template_options, ("add_generation_prompt", "continue_final_message", "tools"))
+        if not isinstance(chat_template_kwargs, Mapping | None):
+            checks.refuse("chat_template_kwargs", "a dict", chat_template_kwargs)
+        template = {"chat_template": chat_template, **template_options, **(chat_template_kwargs or {})}
+        listed = checks.items("messages", messages, "messages or of conversations")
+        pairs = _pair_up([listed] if listed and isinstance(listed[0], Mapping) else listed, sampling_params)
+        return self._run([self._frontend.prepare_chat(chat, params, **template) for chat, params in pairs], use_tqdm)
+
+    def stream(
+        self, prompt: Prompt | Conversation, sampling_params: SamplingParams | None = None
+    ) -> Generator[RequestOutput, None, None]:
+        """Yields outputs whose `outputs[0]` holds only what is new. Closing or dropping the stream aborts it."""
+        params = SamplingParams() if sampling_params is None else sampling_params
+        is_chat = isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+        prepare: Any = self._frontend.prepare_chat if is_chat else self._frontend.prepare
+        return self._frontend.stream(prepare(prompt, params, streams=True))
+
+    def warmup(self) -> None:
+        """Compiles every program now, so that no later call has to."""
+        self._frontend.engine.warm_up()
+
+    def get_metrics(self) -> list[Counter | Vector]:
+        """Totals since the start, under vLLM's names where it has one."""
+        engine = self._frontend.engine
+        counters, speculation = engine.counters, engine.counters.speculation
+        histogram = speculation.acceptance_histogram
+        by_position = [sum(histogram[position + 1 :]) for position in range(engine.policy.max_depth)]
+        return [
+            Counter("vllm:spec_decode_num_drafts", speculation.num_spec_steps),
+            Counter("vllm:spec_decode_num_draft_tokens", speculation.num_draft_tokens),
+            Counter("vllm:spec_decode_num_accepted_tokens", speculation.num_accepted_draft_tokens),
+            Vector("vllm:spec_decode_num_accepted_tokens_per_pos", by_position),
+            Counter("vllm:prompt_tokens", counters.prompt_tokens),
+            Counter("vllm:generation_tokens", counters.generated_tokens),
+            Counter("vllm:prefix_cache_queries", counters.prompt_tokens if engine.policy.caches_prefixes else 0),
+            Counter("vllm:prefix_cache_hits", counters.cached_tokens),
+            Counter("vllm:num_preemptions", engine.scheduler.num_preemptions),
+            Counter("jaxspec:compiled_programs", len(engine.runner.programs.compiled)),
+        ]
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self._frontend.tokenizer
+
+    def close(self) -> None:
+        """Frees the device's memory."""
+        self._frontend.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _run(self, generations: list[Generation], show_progress: bool) -> list[RequestOutput]:
+        console, outputs = Console(stderr=True), {}
+        progress = Progress(console=console, transient=True, disable=not (show_progress and console.is_terminal))
+        with progress, closing(self._frontend.run(generations)) as finished:
+            task = progress.add_task("Generating", total=len(generations))
+            for generation in finished:
+                outputs[generation] = generation.output()  # now, while the device is busy
+                progress.advance(task)
+        return [outputs[generation] for generation in generations]
+
+
+def _pair_up(prompts: list[Any], params: ParamsForAll) -> list[tuple[Any, SamplingParams]]:
+    if params is None or isinstance(params, SamplingParams):
+        shared = params or SamplingParams()
+        return [(prompt, shared) for prompt in prompts]
+    listed = checks.items("sampling_params", params, "SamplingParams, or a single one")
+    if len(listed) != len(prompts):
+        raise ValueError(f"sampling_params has {len(listed)} entries for {len(prompts)} prompts")
+    return list(zip(prompts, listed, strict=True))

@@ -1,0 +1,47 @@
+"""Allowed ids, bias, `min_tokens` and penalties. Each position is treated as if the drafts before it were emitted."""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxspec.sampling.rows import NO_TOKEN, Rows
+
+Logits = Float[Array, "rows width vocab"]
+
+
+def wants_adjusting(rows: Rows) -> Bool[Array, "rows"]:
+    s = rows.settings
+    has_lists = (s.allowed_ids[:, 0] != NO_TOKEN) | (s.bias_ids[:, 0] != NO_TOKEN)
+    has_penalties = (s.presence_penalty != 0) | (s.frequency_penalty != 0) | (s.repetition_penalty != 1)
+    return has_lists | has_penalties | (rows.lengths < s.min_length)
+
+
+def adjust(logits: Logits, drafts: Int[Array, "rows depth"], rows: Rows) -> Logits:
+    _, width, vocab = logits.shape
+    s = rows.settings
+
+    def tally(ids: Array, values: Array | float = 1.0) -> Float[Array, "rows 1 vocab"]:
+        place = jnp.zeros((len(ids), vocab), jnp.float32).at[jnp.arange(len(ids))[:, None], ids]
+        return place.add(values, mode="drop", wrap_negative_indices=False)[:, None]
+
+    def per_row(values: Array) -> Array:
+        return values[:, None, None]
+
+    banned = per_row(s.allowed_ids[:, 0] != NO_TOKEN) & (tally(s.allowed_ids) == 0)
+    too_early = rows.next_positions(width) < s.min_length[:, None]
+    banned |= too_early[..., None] & (tally(s.stop_ids) > 0)
+    logits = logits + tally(s.bias_ids, s.biases)
+
+    # Counted afresh from the tokens at every step, so a rejected draft leaves no trace.
+    history = rows.history
+    index = jnp.arange(history.shape[1])
+    in_prompt, known = index < s.prompt_length[:, None], index < rows.lengths[:, None]
+    counts = tally(jnp.where(known & ~in_prompt, history, NO_TOKEN))
+    for i in range(width - 1):
+        counts += (per_row(drafts[:, i]) == jnp.arange(vocab)) & (jnp.arange(width)[:, None] > i)
+    seen = (counts > 0) | (tally(jnp.where(in_prompt, history, NO_TOKEN)) > 0)
+
+    penalty = jnp.where(seen, per_row(s.repetition_penalty), 1)
+    logits = jnp.where(logits > 0, logits / penalty, logits * penalty)
+    logits -= per_row(s.frequency_penalty) * counts
+    logits -= per_row(s.presence_penalty) * (counts > 0)
+    return jnp.where(banned, -jnp.inf, logits)

@@ -1,0 +1,53 @@
+"""Choosing tokens. The branches are on the device, so a batch pays only for the options that it uses."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from jaxspec.sampling.adjust import Logits, adjust, wants_adjusting
+from jaxspec.sampling.filters import apply_filters, wants_filtering
+from jaxspec.sampling.noise import Stream, gumbel
+from jaxspec.sampling.rows import Rows
+
+Tokens = Int[Array, "rows width"]
+
+
+def sample(logits: Logits, drafts: Int[Array, "rows depth"], rows: Rows) -> Tokens:
+    """The token that plain decoding would choose at each position, had the drafts before it been emitted."""
+    wants_more = rows.any(wants_adjusting(rows) | wants_filtering(rows))
+    return lax.switch(
+        jnp.where(wants_more, 2, rows.any(rows.settings.temperature > 0)),
+        [
+            lambda: logits.argmax(axis=-1),
+            lambda: draw(scale(logits, rows), rows),
+            lambda: draw(process(logits, drafts, rows), rows),
+        ],
+    )
+
+
+def process(logits: Logits, drafts: Int[Array, "rows depth"], rows: Rows) -> Logits:
+    """The logits of the distribution to sample from, in vLLM's order of operations."""
+    adjusted = lax.cond(rows.any(wants_adjusting(rows)), lambda: adjust(logits, drafts, rows), lambda: logits)
+    return apply_filters(scale(adjusted, rows), rows)
+
+
+def scale(logits: Float[Array, "rows width ids"], rows: Rows) -> Float[Array, "rows width ids"]:
+    temperature = rows.settings.temperature
+    return logits / jnp.where(temperature > 0, temperature, 1)[:, None, None]
+
+
+def draw(
+    logits: Float[Array, "rows width ids"],
+    rows: Rows,
+    stream: Stream = Stream.TOKEN,
+    offset: Int[Array, ""] | int = 0,
+    ids: Int[Array, "ids"] | None = None,
+) -> Tokens:
+    """Gumbel-max sampling of an index into the logits, from `offset` positions past each row's end.
+
+    `ids` are the target's token ids for the logits, where those cover a reduced vocabulary.
+    """
+    s = rows.settings
+    ids = jnp.arange(logits.shape[-1]) if ids is None else ids
+    noise = gumbel(s.key, stream, rows.next_positions(logits.shape[1]) + offset, ids)
+    return (logits + jnp.where(s.temperature[:, None, None] > 0, noise, 0)).argmax(axis=-1)

@@ -1,0 +1,33 @@
+"""The end of a step: find each row's first stop, append its tokens, and tell the host."""
+
+import jax.numpy as jnp
+
+from jaxspec.sampling import logprobs
+from jaxspec.sampling.adjust import Logits
+from jaxspec.sampling.rows import NO_TOKEN, Rows, Slots
+from jaxspec.sampling.verifiers import Drafts, Verdict, count_leading
+from jaxspec.step.state import Emitted, Finish
+
+
+def advance(rows: Rows, logits: Logits, drafts: Drafts, verdict: Verdict) -> tuple[Slots, Emitted]:
+    settings, table, tokens = rows.settings, rows.table, verdict.tokens
+    offsets, positions = jnp.arange(tokens.shape[1]), rows.next_positions(tokens.shape[1])
+
+    # How the request would end at each position, were that position reached.
+    endings = jnp.where(positions + 1 >= settings.max_length[:, None], Finish.LENGTH, Finish.NOT_YET)
+    endings = jnp.where((tokens[..., None] == settings.stop_ids[:, None]).any(axis=-1), Finish.STOP, endings)
+    endings = jnp.where(jnp.isfinite(logits).all(axis=-1), endings, Finish.ERROR)
+
+    last = jnp.minimum(verdict.accepted, count_leading(endings == Finish.NOT_YET))
+    finish = jnp.where(rows.live, jnp.take_along_axis(endings, last[:, None], axis=1)[:, 0], Finish.NOT_YET)
+    counts = jnp.where(rows.live, last + (finish != Finish.ERROR), 0)
+    kept = offsets < counts[:, None]
+
+    nowhere = table.tokens.shape[1]
+    slots = table._replace(
+        tokens=table.tokens.at[rows.slots[:, None], jnp.where(kept, positions, nowhere)].set(tokens, mode="drop"),
+        lengths=table.lengths.at[rows.slots].add(counts, mode="drop"),
+        running=table.running.at[rows.slots].set(rows.live & (finish == Finish.NOT_YET), mode="drop"),
+    )
+    scores = logprobs.only_if(rows.any(settings.wants_logprobs), lambda: logprobs.score(logits, tokens))
+    return slots, Emitted(jnp.where(kept, tokens, NO_TOKEN), drafts.tokens, finish.astype(jnp.int32), scores)

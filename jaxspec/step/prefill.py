@@ -1,0 +1,63 @@
+"""Chunks of several prompts in one pass. A row whose prompt ends here gets its first token."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Int
+
+from jaxspec.models.transformer import Transformer
+from jaxspec.sampling import logprobs
+from jaxspec.sampling.rows import Rows
+from jaxspec.sampling.verifiers import Drafts, Verifier
+from jaxspec.step.advance import advance
+from jaxspec.step.state import Emitted, Models, Plan, Setup, State
+from jaxspec_kernels.attention import Segments
+
+SCORED_SEGMENTS = 16  # prompt logprobs take this many segments' logits at a time
+
+
+class PrefillPlan(NamedTuple):
+    plan: Plan
+    rows: Int[Array, "segments"]
+    starts: Int[Array, "segments"]
+    counts: Int[Array, "segments"]
+    final_tokens: Int[Array, "rows"]  # where each prompt's last token is among all segments' tokens, or -1
+    scores_prompts: Bool[Array, ""]
+
+    def segments(self, counts: Int[Array, "segments"]) -> Segments:
+        return Segments(self.plan.page_table, self.rows, self.starts, counts)
+
+
+def prefill(setup: Setup, width: int, models: Models, state: State, chunks: PrefillPlan) -> tuple[State, Emitted]:
+    target = Transformer(setup.target, models.target, setup.kernels)
+    rows = chunks.plan.rows(setup, state.slots)
+    segments = chunks.segments(chunks.counts)
+    owners, positions = rows.select(segments.rows), segments.positions(width)
+    hidden, cache = target(owners.tokens_at(positions), state.cache, segments)
+
+    ending = _only(rows, chunks.final_tokens >= 0)
+    logits = target.logits(hidden.reshape(-1, 1, hidden.shape[-1])[chunks.final_tokens])
+    no_drafts = Drafts(jnp.zeros((len(logits), 0), jnp.int32))
+    slots, emitted = advance(ending, logits, no_drafts, Verifier().verify(logits, no_drafts, ending))
+
+    def score_prompts() -> logprobs.Logprobs:
+        pairs = (hidden, owners.tokens_at(positions + 1))
+        return lax.map(lambda pair: logprobs.score(target.logits(pair[0]), pair[1]), pairs, batch_size=SCORED_SEGMENTS)
+
+    emitted = emitted._replace(prompt_logprobs=logprobs.only_if(chunks.scores_prompts, score_prompts))
+    return State(slots, cache, state.drafter), emitted
+
+
+def prefill_drafter(setup: Setup, width: int, models: Models, state: State, chunks: PrefillPlan) -> State:
+    """A program of its own, so that requests which will never draft can be left out of it."""
+    assert setup.drafter is not None
+    rows = chunks.plan.rows(setup, state.slots)
+    # When catching up, the host knows only a bound on each length.
+    segments = chunks.segments(jnp.clip(rows.lengths[chunks.rows] - chunks.starts, 0, chunks.counts))
+    return state._replace(drafter=setup.drafter.prefill(models.drafter, state.drafter, rows, segments, width))
+
+
+def _only(rows: Rows, chosen: Bool[Array, "rows"]) -> Rows:
+    return replace(rows, slots=jnp.where(chosen, rows.slots, len(rows.table.lengths)))

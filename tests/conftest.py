@@ -1,0 +1,47 @@
+import importlib.util
+import os
+from pathlib import Path
+
+import jaxtyping
+import pytest
+
+# Shape annotations are checked whenever a test traces device code.
+if importlib.util.find_spec("beartype"):
+    device_code = ["jaxspec.models", "jaxspec.sampling", "jaxspec.drafters", "jaxspec.step", "jaxspec_kernels"]
+    jaxtyping.install_import_hook(device_code, "beartype.beartype")
+
+# Tests and their subprocesses share compiled programs, away from the user's own cache.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "programs"))
+os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("slow; run with --slow")
+    if item.get_closest_marker("gpu"):
+        import jax
+
+        from jaxspec_kernels.support import why_unsupported
+
+        if reason := why_unsupported(jax.devices()[0], "bfloat16", head_dim=64, page_size=64):
+            pytest.skip(f"the GPU kernels cannot run: {reason}")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.tiny import write_model
+
+    return write_model(tmp_path_factory.mktemp("tiny-model"))
+
+
+@pytest.fixture(scope="session")
+def tiny_draft(tmp_path_factory):
+    """The tiny model with noise on its weights, so that it guesses right about half the time."""
+    from tests.tiny import write_model
+
+    return write_model(tmp_path_factory.mktemp("tiny-draft"), noise=0.15)

@@ -1,0 +1,130 @@
+"""No program makes the host wait, or copies the cache."""
+
+import functools
+import re
+import time
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+from jax.extend.core import jaxprs_in_params
+
+from jaxspec import LLM, SamplingParams
+from jaxspec.bench.models import engine_of, folder_of
+from jaxspec.drafters.draft_model import DraftModel
+from jaxspec.drafters.ngram import NgramLookup
+from jaxspec.engine.limits import Limits
+from jaxspec.engine.programs import Shape
+from jaxspec.engine.runner import Runner
+from jaxspec.models.config import ModelConfig
+from jaxspec.sampling.verifiers import RejectionVerifier, Verifier
+from jaxspec.step.decode import decode
+from jaxspec.step.state import Models, Setup
+
+CONFIG = ModelConfig(300, 64, 64, num_layers=2, num_heads=4, num_kv_heads=2, head_dim=64, max_positions=256)
+LIMITS = Limits(max_model_len=256, num_slots=4, max_prefill_tokens=32, page_size=64, num_pages=512)
+PROGRAMS = {
+    "plain": (None, Verifier(), Shape("decode", 4, 4, depth=0)),
+    "ngram": ("ngram", Verifier(), Shape("decode", 4, 4, depth=3)),
+    "draft model": ("draft_model", Verifier(), Shape("decode", 4, 4, depth=3)),
+    "rejection sampling": ("draft_model", RejectionVerifier(), Shape("decode", 4, 4, depth=3)),
+    "prefill": ("draft_model", Verifier(), Shape("prefill", 2, 4)),
+    "drafter's prefill": ("draft_model", Verifier(), Shape("prefill_drafter", 2, 4)),
+}
+
+
+def make_runner(method, verifier, kernels, dtype=jnp.bfloat16):
+    drafter = {None: None, "ngram": NgramLookup(2, 4), "draft_model": DraftModel(CONFIG, kernels, 300)}[method]
+    weights = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in CONFIG.weight_shapes().items()}
+    return Runner(Setup(CONFIG, drafter, verifier, kernels, 64), Models(weights, weights), LIMITS, dtype)
+
+
+def primitives(jaxpr):
+    """The names of all operations outside kernels."""
+    for equation in jaxpr.eqns:
+        yield equation.primitive.name
+        if equation.primitive.name not in ("pallas_call", "mpmd_map", "core_map"):
+            for inner in jaxprs_in_params(equation.params):
+                yield from primitives(inner)
+
+
+def check_no_sync(traced, state):
+    names = list(primitives(traced.jaxpr.jaxpr))
+    assert "while" not in names, "a while_loop"
+    assert not [name for name in names if "callback" in name or "debug" in name], "a host callback"
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("stablehlo.while") <= names.count("scan"), "a loop that only lowering adds"
+    pools = [x for x in jax.tree.leaves((state.cache, state.drafter)) if x.ndim == 5]
+    aliased = re.findall(rf"tensor<{'x'.join(map(str, pools[0].shape))}xbf16> {{[^}}]*tf.aliasing_output", text)
+    assert len(aliased) == len(pools), "a cache that is not aliased"
+    return text
+
+
+@pytest.mark.parametrize("kernels", ["xla", "pallas"])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_no_program_syncs(name, kernels):
+    method, verifier, shape = PROGRAMS[name]
+    runner = make_runner(method, verifier, kernels)
+    text = check_no_sync(runner.programs.trace(shape), runner.state)
+    assert ("mosaic_gpu" in text) == (kernels == "pallas")
+
+
+def with_a_loop(lengths):
+    return lax.cond(lengths[0] > 0, lambda: lax.fori_loop(0, lengths[0], lambda _, x: x + 1, lengths), lambda: lengths)
+
+
+def with_a_callback(lengths):
+    return jax.pure_callback(lambda x: x, lengths, lengths)
+
+
+@pytest.mark.parametrize(
+    ("flaw", "donate", "complaint"),
+    [(with_a_loop, 1, "while_loop"), (with_a_callback, 1, "callback"), (jnp.negative, (), "not aliased")],
+)
+def test_the_check_fails_on_a_flawed_step(flaw, donate, complaint):
+    _, _, shape = PROGRAMS["ngram"]
+    runner = make_runner("ngram", Verifier(), "xla")
+
+    @functools.partial(jax.jit, donate_argnums=donate)
+    def step(models, state, plan):
+        state, emitted = decode(runner.setup, 3, models, state, plan)
+        return state, emitted, flaw(state.slots.lengths)
+
+    with pytest.raises(AssertionError, match=complaint):
+        check_no_sync(step.trace(runner.models, runner.state, runner.programs.empty_plan(shape)), runner.state)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_compiled_step_has_no_temporary_the_size_of_a_pool(dtype):
+    method, verifier, shape = PROGRAMS["draft model"]
+    runner = make_runner(method, verifier, "xla", dtype)
+    memory, pool = runner.programs[shape].memory_analysis(), runner.state.cache[0].nbytes
+    assert memory.alias_size_in_bytes >= 4 * pool
+    assert memory.temp_size_in_bytes < pool / 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("method", ["coupled", "standard"])
+def test_a_call_returns_before_its_work_ends(method):
+    """Each program is queued behind a long computation. One that synced could not return before that ends."""
+    model = folder_of("smollm2-135m")
+    speculative = {"model": model, "num_speculative_tokens": 3, "rejection_sample_method": method}
+    options = {"load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 512, "max_num_seqs": 8}
+    every_option = {"top_k": 40, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.1, "logit_bias": {5: 1.0}}
+    params = SamplingParams(max_tokens=100, logprobs=3, prompt_logprobs=3, **every_option)
+    square = jax.random.normal(jax.random.key(0), (8192, 8192), jnp.bfloat16)
+    long_work = jax.jit(lambda x: functools.reduce(lambda y, _: jnp.tanh(y @ x), range(400), x))
+
+    with LLM(model, speculative_config=speculative, **options) as llm:
+        engine, prompt = engine_of(llm), {"prompt_token_ids": list(range(300))}
+        llm.generate([prompt] * 2, params)
+        long_work(square).block_until_ready()
+        engine.add(llm._frontend.prepare(prompt, params).requests + llm._frontend.prepare(prompt, params).requests)
+        ahead, start = long_work(square), time.perf_counter()
+        for _ in range(5):
+            batch = engine.scheduler.schedule()
+            emitted = engine.runner.launch(batch, engine.scheduler.page_table)
+            assert not ahead.is_ready(), f"{type(batch).__name__} returned after {time.perf_counter() - start:.3f} s"
+            assert not emitted.tokens.is_ready()
+        assert batch.depth == 3
