@@ -12,6 +12,9 @@ from jaxspec.sampling_params import SamplingParams
 
 Record = dict[str, Any]
 
+# Arguments of the chat call itself, which a row must not reach.
+_NOT_TEMPLATE_VARIABLES = {"self", "messages", "params", "streams", "chat_template"}
+
 
 @dataclass
 class Request:
@@ -45,10 +48,7 @@ class Defaults:
         text, messages, ids = (options.pop(name, None) for name in ("prompt", "messages", "prompt_token_ids"))
         if [text, messages, ids].count(None) != 2:
             raise ValueError("the row must have exactly one of prompt, messages and prompt_token_ids")
-        template_kwargs = options.pop("chat_template_kwargs", {})
-        if not isinstance(template_kwargs, dict):
-            checks.refuse("chat_template_kwargs", "an object", template_kwargs)
-        template_options = {"chat_template_kwargs": template_kwargs} if template_kwargs else {}
+        template_options = _template_options(options.pop("chat_template_kwargs", {}))
 
         checks.known_names("a request", options, SAMPLING_FIELDS)
         params = SamplingParams(**{**self.sampling, **options})
@@ -67,6 +67,14 @@ class Defaults:
         if self.chat:
             return Request(None, [{"role": "user", "content": text}], template_options, params)
         return Request(text, None, {}, params)
+
+
+def _template_options(options: Any) -> dict[str, Any]:
+    if not isinstance(options, dict):
+        checks.refuse("chat_template_kwargs", "an object", options)
+    if taken := options.keys() & _NOT_TEMPLATE_VARIABLES:
+        raise ValueError(f"chat_template_kwargs cannot set {min(taken)!r}")
+    return options
 
 
 def row_seed(job_seed: int, row_number: int) -> int:

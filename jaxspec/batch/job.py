@@ -1,0 +1,163 @@
+"""The batch job: check everything that can be checked, load the model, run the missing rows, sort."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jaxspec.batch.fingerprint import model_fingerprint
+from jaxspec.batch.formats import Format, detect_format
+from jaxspec.batch.journal import Journal, open_journal, sorting_path, state_path
+from jaxspec.batch.progress import Speed, progress_bar, say, say_on_terminal
+from jaxspec.batch.request import Defaults, Request
+from jaxspec.batch.rows import Row
+from jaxspec.batch.source import Source, open_source, quoted
+from jaxspec.batch.tasks import Shard, Tasks
+from jaxspec.config import EngineConfig
+from jaxspec.sampling_params import SamplingParams
+
+if TYPE_CHECKING:
+    from jaxspec.frontend import Frontend, Generation
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    input: Path
+    output: Path
+    engine: EngineConfig
+    sampling: dict[str, Any]  # `SamplingParams` fields, for rows that do not set them
+    chat: bool = False
+    file_format: Format | None = None
+    column: str | None = None
+    encoding: str | None = None
+    shard: Shard = dataclasses.field(default_factory=Shard)
+    overwrite: bool = False
+
+
+def load_frontend(config: EngineConfig) -> AbstractContextManager["Frontend"]:
+    from jaxspec.frontend import Frontend  # imports JAX, which a job that cannot start should not wait for
+
+    return Frontend(config)
+
+
+def run_job(job: Job) -> int:
+    """Returns how many rows failed. Raises ValueError or OSError if the job cannot start or go on."""
+    output = _checked_output(job)
+    defaults = Defaults(job.sampling, job.engine.seed, job.chat)
+    with open_source(job.input, job.encoding) as source:
+        file_format = job.file_format or detect_format(source, job.column)
+        tasks = Tasks(source, file_format, job.column, defaults, str(job.engine.model), job.shard)
+        with open_journal(output, _settings(job, source, file_format), job.overwrite) as journal:
+            total, runnable, last_line = _survey(tasks)
+            journal.load(last_line)
+            notes = [f"{journal.rows:,} from an earlier run"] if journal.rows else []
+            if runnable and journal.rows < total:
+                say_on_terminal(
+                    f"{total:,} rows, {total - runnable:,} invalid, {journal.rows:,} done. Loading the model."
+                )
+                with load_frontend(job.engine) as frontend, _saving(journal, job.output):
+                    speed = Speed(frontend.counters)
+                    with progress_bar(speed, journal.rows, total) as show_progress:
+                        _generate(frontend, tasks, journal, show_progress)
+                    notes.append(str(speed))
+            else:
+                with _saving(journal, job.output):
+                    for row, problem in tasks if journal.rows < total else ():
+                        if row.line not in journal:
+                            journal.append(row.line, tasks.dialect.failure(row, str(problem)))
+
+    counts = f"{total - journal.failed:,} of {total:,} rows succeeded, {journal.failed:,} failed"
+    say("; ".join([f"{quoted(job.output)}: {counts}", *notes]))
+    if journal.first_failure:
+        say("First failure, on line {}: {}".format(*journal.first_failure))
+    return journal.failed
+
+
+def _generate(frontend: "Frontend", tasks: Tasks, journal: Journal, show_progress: Callable[[int], None]) -> None:
+    running: dict[Generation, Row] = {}
+
+    def generations() -> Iterator["Generation"]:
+        for row, request in tasks:
+            if row.line in journal:
+                continue
+            prepared = request if isinstance(request, str) else _prepare(frontend, request)
+            if isinstance(prepared, str):
+                journal.append(row.line, tasks.dialect.failure(row, prepared))
+            else:
+                running[prepared] = row
+                yield prepared
+
+    with closing(frontend.run(generations())) as finished:
+        for generation in finished:
+            row, output = running.pop(generation), generation.output()
+            errors = [str(sample.stop_reason) for sample in output.outputs if sample.finish_reason == "error"]
+            record = tasks.dialect.failure(row, errors[0]) if errors else tasks.dialect.success(row, output)
+            journal.append(row.line, record)
+            show_progress(journal.rows)
+
+
+def _prepare(frontend: "Frontend", request: Request) -> "Generation | str":
+    try:
+        if request.messages is None:
+            return frontend.prepare(request.prompt, request.params)
+        return frontend.prepare_chat(request.messages, request.params, **request.template_options)
+    except ValueError as error:
+        return str(error)
+
+
+def _survey(tasks: Tasks) -> tuple[int, int, int]:
+    """Reads the whole input, so that a flaw near its end is found now and not hours from now."""
+    total = runnable = last_line = 0
+    for row, request in tasks:
+        total, runnable, last_line = total + 1, runnable + isinstance(request, Request), row.line
+    return total, runnable, last_line
+
+
+@contextmanager
+def _saving(journal: Journal, output: Path) -> Iterator[None]:
+    """Writes and sorts the output, and says how to go on if that is cut short."""
+    saved = f"rows are saved in {quoted(output)}; run the command again, without --overwrite, to resume"
+    try:
+        with journal.writing():
+            yield
+        journal.finish()
+    except OSError as error:
+        raise OSError(f"{error.strerror or error}. {journal.rows:,} {saved}") from error
+    except KeyboardInterrupt:
+        say(f"Interrupted. {journal.rows:,} {saved}")
+        raise
+
+
+def _checked_output(job: Job) -> Path:
+    name = quoted(job.output)
+    if job.output == Path("-") or (job.output.exists() and not job.output.is_file()):
+        raise ValueError(f"the output must be a regular file, which {name} is not")
+    output = Path(os.path.realpath(job.output))  # sorting replaces the file, and must not replace a link to it
+    if not output.parent.is_dir():
+        raise ValueError(f"the folder of the output {name} does not exist")
+    if not os.access(output.parent, os.W_OK) or (output.exists() and not os.access(output, os.W_OK)):
+        raise ValueError(f"no permission to write {name}, or in its folder")
+    input_path = Path("/dev/stdin") if job.input == Path("-") else job.input
+    for path in (output, state_path(output), sorting_path(output)):
+        if path.exists() and input_path.exists() and path.samefile(input_path):
+            raise ValueError(f"writing {name} would destroy the input; choose another output")
+    return output
+
+
+def _settings(job: Job, source: Source, file_format: Format) -> dict[str, Any]:
+    """Everything that can change a result. These names are part of the resume format."""
+    return {
+        **dataclasses.asdict(SamplingParams(**job.sampling)),
+        "speculative_config": None,  # the engine names it only where it changes results
+        **job.engine.result_settings(),
+        "model_files": model_fingerprint(str(job.engine.model)),
+        "input_sha256": source.digest(),
+        "format": Format.CSV if file_format == Format.TSV else file_format,
+        "column": job.column,
+        "encoding": job.encoding,
+        "chat": job.chat,
+        "shard": str(job.shard),
+    }

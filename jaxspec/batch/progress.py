@@ -1,0 +1,62 @@
+"""What the job tells the person at the terminal. All of it goes to standard error."""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from rich import progress
+from rich.console import Console
+from rich.text import Text
+
+from jaxspec.text.terminal import printable
+
+if TYPE_CHECKING:
+    from jaxspec.engine.results import Counters
+
+
+def say(message: str) -> None:
+    """Prints a message in which nothing is markup or a terminal escape."""
+    print(printable(message), file=sys.stderr)
+
+
+def say_on_terminal(message: str) -> None:
+    if sys.stderr.isatty():
+        say(message)
+
+
+class Speed(progress.ProgressColumn):
+    """Reads the engine's counters at each refresh, so that it moves even while no row finishes."""
+
+    def __init__(self, counters: "Counters") -> None:
+        super().__init__()
+        self._counters = counters
+        self._started_at = time.perf_counter()
+
+    def __str__(self) -> str:
+        per_second = self._counters.generated_tokens / (time.perf_counter() - self._started_at)
+        per_step = 1 + self._counters.accepted_drafts / max(1, self._counters.rounds)
+        return f"{per_second:,.0f} tokens/s, {per_step:.2f} tokens/step"
+
+    def render(self, task: progress.Task) -> Text:
+        return Text(str(self))
+
+
+@contextmanager
+def progress_bar(speed: Speed, done: int, total: int) -> Iterator[Callable[[int], None]]:
+    """Yields a function that takes the number of rows done."""
+    with progress.Progress(
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        speed,
+        progress.TimeRemainingColumn(),
+        progress.TextColumn("left"),
+        console=Console(stderr=True),
+        disable=not sys.stderr.isatty(),
+        transient=True,
+        refresh_per_second=2,  # drawing holds the interpreter lock, which the engine's loop needs
+        speed_estimate_period=600,
+    ) as bar:
+        task = bar.add_task("", total=total, completed=done)
+        yield lambda rows: bar.update(task, completed=rows)
