@@ -43,12 +43,18 @@ class DraftModel(Drafter):
             logits = model.logits(hidden[:, -1])[:, : self.target_vocab_size]
             return cache, choose(logits, offset), logits
 
-        def draft_next(carry: tuple[Cache, Array], offset: Array) -> tuple[tuple[Cache, Array], tuple[Array, Array]]:
-            cache, token, logits = draft(carry[0], carry[1][:, None], offset)
-            return (cache, token), (token, logits)
+        def draft_next(carry: tuple[Cache, Array, Array], _: None) -> tuple[tuple[Cache, Array, Array], Array]:
+            cache, tokens, offset = carry
+            cache, token, logits = draft(cache, tokens[:, -1:], offset)
+            return (cache, shift_in(tokens, token), offset + 1), logits
 
         # A round's last draft is never fed. Starting two tokens back catches up on it without a pass of its own.
         cache, first, first_logits = draft(state, rows.tokens_at(rows.next_positions(2) - 2), 0)
-        (cache, _), (later, later_logits) = lax.scan(draft_next, (cache, first), jnp.arange(1, depth))
-        tokens = jnp.concatenate([first[None], later]).T
+        start = cache, jnp.repeat(first[:, None], depth, axis=1), jnp.int32(1)
+        (cache, tokens, _), later_logits = lax.scan(draft_next, start, length=depth - 1)
         return Drafts(tokens, jnp.concatenate([first_logits[None], later_logits]).swapaxes(0, 1)), cache
+
+
+def shift_in(tokens: Int[Array, "rows depth"], token: Int[Array, "rows"]) -> Int[Array, "rows depth"]:
+    """Collects a loop's tokens without indexing by its counter, which would keep the loop out of the CUDA graph."""
+    return jnp.concatenate([tokens[:, 1:], token[:, None]], axis=1)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from jaxspec.engine.batches import Decode, Prefill
 from jaxspec.engine.depth import AdaptiveDepth, FixedDepth
-from jaxspec.engine.programs import Shape
+from jaxspec.engine.programs import Kind, Shape
 from jaxspec.engine.request import Request
 from jaxspec.engine.results import Counters, Results
 from jaxspec.engine.runner import Runner
@@ -69,10 +69,11 @@ class Engine:
     def shapes(self) -> list[Shape]:
         """Every program that this engine may use."""
         limits = self.limits
-        kinds = ("prefill", "prefill_drafter") if self.policy.drafter.has_cache else ("prefill",)
+        kinds: list[Kind] = ["prefill", "score_prompts"]
+        kinds += ["prefill_drafter"] if self.policy.drafter.has_cache else []
         shapes = []
         for width in limits.page_buckets:
-            shapes += [Shape(kind, size, width) for kind in kinds for size in limits.segment_buckets]  # type: ignore[arg-type]
+            shapes += [Shape(kind, size, width) for kind in kinds for size in limits.segment_buckets]
             shapes += [Shape("decode", rows, width, k) for rows in limits.row_buckets for k in self.depth.depths(rows)]
         return shapes
 

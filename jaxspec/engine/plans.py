@@ -44,8 +44,7 @@ def prefill_plan(chunks: list[Chunk], page_table: np.ndarray, limits: Limits, se
         for start in range(chunk.start, chunk.end, size):
             layout[:, used] = row, start, min(size, chunk.end - start)
             used += 1
-    scores_prompts: Any = np.array(any(chunk.lease.request.lacks_prompt_logprobs for chunk in chunks))
-    return PrefillPlan(plan, layout[0], layout[1], layout[2], final_tokens, scores_prompts)
+    return PrefillPlan(plan, layout[0], layout[1], layout[2], final_tokens)
 
 
 def admissions(leases: list[Lease], limits: Limits, vocab_size: int) -> Iterator[Admission]:

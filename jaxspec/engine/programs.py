@@ -13,7 +13,7 @@ from jaxspec.engine import plans
 from jaxspec.engine.limits import Limits
 from jaxspec.step.admit import admit
 from jaxspec.step.decode import decode
-from jaxspec.step.prefill import prefill, prefill_drafter
+from jaxspec.step.prefill import prefill, prefill_drafter, score_prompts
 from jaxspec.step.state import Models, Setup, State
 
 # Outside a CUDA graph, a `cond` makes the host wait for its predicate. These put every step into one graph.
@@ -24,14 +24,18 @@ COMPILER_OPTIONS: dict[str, Any] = {
 }
 
 _admit = jax.jit(admit, donate_argnums=0)
+_score_prompts = jax.jit(score_prompts, static_argnums=0)
 _STEPS = {
     step.__name__: jax.jit(step, static_argnums=(0, 1), donate_argnums=3, compiler_options=COMPILER_OPTIONS)
     for step in (decode, prefill, prefill_drafter)
 }
 
 
+Kind = Literal["admit", "decode", "prefill", "prefill_drafter", "score_prompts"]
+
+
 class Shape(NamedTuple):
-    kind: Literal["admit", "decode", "prefill", "prefill_drafter"]
+    kind: Kind
     size: int = 0  # rows for decode, segments for prefill
     table_width: int = 0
     depth: int = 0
@@ -65,6 +69,10 @@ class Programs:
     def trace(self, shape: Shape) -> jax.stages.Traced:
         if shape.kind == "admit":
             return _admit.trace(self._state.slots, plans.blank_admission(self.limits))
+        if shape.kind == "score_prompts":
+            size = (shape.size, self.limits.segment_width, self.setup.target.hidden_size)
+            hidden = jax.ShapeDtypeStruct(size, self._models.target["norm.weight"].dtype)
+            return _score_prompts.trace(self.setup, self._models, self._state.slots, self.empty_plan(shape), hidden)
         static = shape.depth if shape.kind == "decode" else self.limits.segment_width
         return _STEPS[shape.kind].trace(self.setup, static, self._models, self._state, self.empty_plan(shape))
 

@@ -38,9 +38,13 @@ class Runner:
     def warm_up(self, shapes: Sequence[Shape]) -> None:
         """Compiles the programs, and runs each on padding alone: a first run on a GPU also builds its graph."""
         self.programs.compile([Shape("admit"), *shapes])
+        self.state = self.state._replace(
+            slots=self.programs[Shape("admit")](self.state.slots, plans.blank_admission(self.limits))
+        )
         for shape in shapes:
-            result = self.programs[shape](self.models, self.state, self.programs.empty_plan(shape))
-            self.state = result if shape.kind == "prefill_drafter" else result[0]
+            if shape.kind != "score_prompts":
+                result = self.programs[shape](self.models, self.state, self.programs.empty_plan(shape))
+                self.state = result if shape.kind == "prefill_drafter" else result[0]
         jax.block_until_ready(self.state)
 
     def reset(self) -> None:
@@ -57,7 +61,10 @@ class Runner:
         self.admit(batch.admitted)
         size = plans.prefill_shape(batch.chunks, self.limits)
         plan = plans.prefill_plan(batch.chunks, page_table, self.limits, *size)
-        self.state, emitted = self.programs[Shape("prefill", *size)](self.models, self.state, plan)
+        self.state, emitted, hidden = self.programs[Shape("prefill", *size)](self.models, self.state, plan)
+        if any(chunk.lease.request.lacks_prompt_logprobs for chunk in batch.chunks):
+            scores = self.programs[Shape("score_prompts", *size)](self.models, self.state.slots, plan, hidden)
+            emitted = emitted._replace(prompt_logprobs=scores)
         if chunks := [chunk for chunk in batch.chunks if chunk.lease.feeds_drafter]:
             self._feed_drafter(chunks, page_table)
         return emitted

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
+from jaxspec.models.layers import Hidden
 from jaxspec.models.transformer import Transformer
 from jaxspec.sampling import logprobs
-from jaxspec.sampling.rows import Rows
+from jaxspec.sampling.rows import Rows, Slots
 from jaxspec.sampling.verifiers import Drafts, Verifier
 from jaxspec.step.advance import advance
 from jaxspec.step.state import Emitted, Models, Plan, Setup, State
@@ -24,30 +25,32 @@ class PrefillPlan(NamedTuple):
     starts: Int[Array, "segments"]
     counts: Int[Array, "segments"]
     final_tokens: Int[Array, "rows"]  # where each prompt's last token is among all segments' tokens, or -1
-    scores_prompts: Bool[Array, ""]
 
     def segments(self, counts: Int[Array, "segments"]) -> Segments:
         return Segments(self.plan.page_table, self.rows, self.starts, counts)
 
 
-def prefill(setup: Setup, width: int, models: Models, state: State, chunks: PrefillPlan) -> tuple[State, Emitted]:
+def prefill(
+    setup: Setup, width: int, models: Models, state: State, chunks: PrefillPlan
+) -> tuple[State, Emitted, Hidden]:
     target = Transformer(setup.target, models.target, setup.kernels)
     rows = chunks.plan.rows(setup, state.slots)
     segments = chunks.segments(chunks.counts)
-    owners, positions = rows.select(segments.rows), segments.positions(width)
-    hidden, cache = target(owners.tokens_at(positions), state.cache, segments)
+    hidden, cache = target(rows.select(segments.rows).tokens_at(segments.positions(width)), state.cache, segments)
 
     ending = _only(rows, chunks.final_tokens >= 0)
     logits = target.logits(hidden.reshape(-1, 1, hidden.shape[-1])[chunks.final_tokens])
     no_drafts = Drafts(jnp.zeros((len(logits), 0), jnp.int32))
     slots, emitted = advance(ending, logits, no_drafts, Verifier().verify(logits, no_drafts, ending))
+    return State(slots, cache, state.drafter), emitted, hidden
 
-    def score_prompts() -> logprobs.Logprobs:
-        pairs = (hidden, owners.tokens_at(positions + 1))
-        return lax.map(lambda pair: logprobs.score(target.logits(pair[0]), pair[1]), pairs, batch_size=SCORED_SEGMENTS)
 
-    emitted = emitted._replace(prompt_logprobs=logprobs.only_if(chunks.scores_prompts, score_prompts))
-    return State(slots, cache, state.drafter), emitted
+def score_prompts(setup: Setup, models: Models, slots: Slots, chunks: PrefillPlan, hidden: Hidden) -> logprobs.Logprobs:
+    """The logprob of the token after each of a prefill's tokens. A program of its own, since few requests ask."""
+    target = Transformer(setup.target, models.target, setup.kernels)
+    owners = chunks.plan.rows(setup, slots).select(chunks.rows)
+    pairs = hidden, owners.tokens_at(chunks.segments(chunks.counts).positions(hidden.shape[1]) + 1)
+    return lax.map(lambda pair: logprobs.score(target.logits(pair[0]), pair[1]), pairs, batch_size=SCORED_SEGMENTS)
 
 
 def prefill_drafter(setup: Setup, width: int, models: Models, state: State, chunks: PrefillPlan) -> State:

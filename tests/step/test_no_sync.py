@@ -118,8 +118,9 @@ def test_a_call_returns_before_its_work_ends(method):
 
     with LLM(model, speculative_config=speculative, **options) as llm:
         engine, prompt = engine_of(llm), {"prompt_token_ids": list(range(300))}
-        llm.generate([prompt] * 2, params)
         long_work(square).block_until_ready()
+        for _ in range(2):  # compiling discards every CUDA graph, and building one waits for the device
+            llm.generate([prompt] * 2, params)
         engine.add(llm._frontend.prepare(prompt, params).requests + llm._frontend.prepare(prompt, params).requests)
         ahead, start = long_work(square), time.perf_counter()
         for _ in range(5):

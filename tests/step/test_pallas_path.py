@@ -19,7 +19,7 @@ LLAMA_8B_LAYERS = ModelConfig(32000, 4096, 14336, 4, num_heads=32, num_kv_heads=
 LLAMA_1B_LAYERS = ModelConfig(32000, 2048, 8192, 8, num_heads=32, num_kv_heads=8, head_dim=64, max_positions=2048)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1), compiler_options={"xla_gpu_autotune_level": 0})
 def forward(config, kernels, weights, cache, tokens, segments):
     model = Transformer(config, weights, kernels)
     hidden, cache = model(tokens, cache, segments)
