@@ -10,7 +10,7 @@ from typing import Any, Self
 from jaxspec import checks
 
 MAX_DEPTH = 32
-METHODS = ("ngram", "draft_model")
+METHODS = ("ngram", "draft_model", "eagle", "eagle3", "dflash", "dspark")
 DTYPES = {"auto": "auto", "float32": "float32", "float": "float32", "bfloat16": "bfloat16"}
 OPTIONS_WITHOUT_EFFECT = ("trust_remote_code", "enforce_eager", "disable_log_stats")
 
@@ -30,6 +30,8 @@ class SpeculativeConfig:
     synthetic_acceptance_length: float | None = None
     synthetic_acceptance_rates: Sequence[float] | None = None
     disable_padded_drafter_batch: bool = False
+    rope_theta: float | None = None  # overrides a head's own, as does the next
+    eagle_aux_hidden_state_layer_ids: Sequence[int] | None = None
 
     @classmethod
     def from_dict(cls, options: Any) -> Self:
@@ -44,6 +46,8 @@ class SpeculativeConfig:
         return cls(**options)
 
     def __post_init__(self) -> None:
+        if self.method == "mtp":
+            raise ValueError("method 'mtp' is not supported: no model with multi-token prediction layers can be loaded")
         if self.method is not None:
             checks.choice("speculative_config's method", self.method, METHODS)
         if (self.model is None) != (self.method == "ngram"):
@@ -62,6 +66,15 @@ class SpeculativeConfig:
         if self.draft_sample_method is not None:
             checks.choice("draft_sample_method", self.draft_sample_method, ("greedy", "probabilistic"))
         checks.boolean("disable_padded_drafter_batch", self.disable_padded_drafter_batch)
+        if self.rope_theta is not None:
+            checks.number("rope_theta", self.rope_theta, 1, 1e12, exclude_low=True)
+        if self.eagle_aux_hidden_state_layer_ids is not None:
+            for layer in checks.items(
+                "eagle_aux_hidden_state_layer_ids", self.eagle_aux_hidden_state_layer_ids, "layers"
+            ):
+                checks.integer("each of eagle_aux_hidden_state_layer_ids", layer, 0)
+        if self.method == "ngram" and (self.rope_theta or self.eagle_aux_hidden_state_layer_ids is not None):
+            raise ValueError("rope_theta and eagle_aux_hidden_state_layer_ids do not apply to method 'ngram'")
         self._check_synthetic()
 
     @property
@@ -78,7 +91,7 @@ class SpeculativeConfig:
     def synthetic_rates(self) -> tuple[float, ...]:
         """Entry i is the chance that the first i + 1 drafts all pass."""
         if (length := self.synthetic_acceptance_length) is not None:
-            return (1.0,) * int(length - 1) + (length % 1,)
+            return rates_for_length(length)
         return tuple(map(float, () if self.synthetic_acceptance_rates is None else self.synthetic_acceptance_rates))
 
     def _check_synthetic(self) -> None:
@@ -168,6 +181,11 @@ class EngineConfig:
             given = {name: value for name, value in dataclasses.asdict(speculative).items() if value is not None}
             settings["speculative_config"] = given
         return settings
+
+
+def rates_for_length(length: float) -> tuple[float, ...]:
+    """The synthetic acceptance rates that give this many tokens per step."""
+    return (1.0,) * int(length - 1) + (length % 1,)
 
 
 def _name_or_path(field: str, value: Any) -> str:

@@ -19,6 +19,7 @@ from jaxspec.engine.request import Request
 from jaxspec.engine.results import Counters
 from jaxspec.generation import Generation
 from jaxspec.loading.checkpoint import Checkpoint, open_checkpoint
+from jaxspec.loading.drafter import open_drafter
 from jaxspec.loading.hub import fetch_folder
 from jaxspec.outputs import RequestOutput
 from jaxspec.sampling_params import SamplingParams
@@ -34,7 +35,7 @@ class Frontend:
     def __init__(self, config: EngineConfig) -> None:
         self.config, speculative = config, config.speculative_config
         target = open_checkpoint(config.model, config.revision)
-        draft = open_checkpoint(speculative.model, speculative.revision) if speculative and speculative.model else None
+        draft = open_drafter(speculative, target.config) if speculative and speculative.model else None
         self._tokenizer = None
         if not config.skip_tokenizer_init:
             self._tokenizer = Tokenizer.from_folder(
@@ -77,7 +78,8 @@ class Frontend:
         if len(tokens) >= limit:
             raise ValueError(f"the prompt has {len(tokens)} tokens, which leaves no room within max_model_len={limit}")
 
-        stop_ids = self._check_token_options(params)
+        barred_ids = self._check_token_options(params)
+        stop_ids = frozenset(params.stop_token_ids or ()) if params.ignore_eos else barred_ids
         prediction = self._encode_prediction(params.prediction)[:limit]
         tokenizer = self.tokenizer if params.stop else self._tokenizer if params.detokenize else None
         seed = self._seeds.getrandbits(128) if params.seed is None else params.seed
@@ -85,6 +87,7 @@ class Frontend:
         for index in range(params.n):
             max_length = min(limit, len(tokens) + (params.max_tokens or limit))
             request = Request(list(tokens), params, max_length, _noise_key(seed, index), stop_ids, prediction)
+            request.barred_ids = barred_ids
             request.synthetic_rates = speculative.synthetic_rates if speculative else ()
             request.wants_prompt_logprobs = index == 0 and params.prompt_logprobs is not None
             if tokenizer is not None and (streams or params.stop):
@@ -102,8 +105,8 @@ class Frontend:
         self, messages: Any, params: SamplingParams, *, streams: bool = False, **template: Any
     ) -> Generation:
         template.setdefault("add_generation_prompt", not template.get("continue_final_message"))
-        text = self.tokenizer.apply_chat_template(messages, **template | {"tokenize": False})
-        tokens = self.tokenizer.apply_chat_template(messages, **template | {"tokenize": True})
+        template.pop("tokenize", None)
+        text, tokens = (self.tokenizer.apply_chat_template(messages, tokenize=it, **template) for it in (False, True))
         return self.prepare({"prompt": text, "prompt_token_ids": tokens}, params, streams=streams)
 
     def run(self, generations: Iterable[Generation]) -> Generator[Generation, None, None]:
@@ -166,10 +169,10 @@ class Frontend:
         return None if fields.get("prompt") is None else checks.text("prompt", fields["prompt"]), tokens
 
     def _check_token_options(self, params: SamplingParams) -> frozenset[int]:
-        """Checks the options that name tokens, and returns all the ids that stop the request."""
+        """Checks the options that name tokens, and returns the stop ids together with the end tokens."""
         for name in ("allowed_token_ids", "stop_token_ids", "logit_bias"):
             checks.token_ids(name, list(getattr(params, name) or ()), vocab_size=self.vocab_size)
-        stop_ids = frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else self._end_ids)
+        stop_ids = frozenset(params.stop_token_ids or ()) | self._end_ids
         checks.items("stop_token_ids, with the model's end tokens,", stop_ids, "ids", MAX_STOP_IDS)
         banned = {token for token, bias in (params.logit_bias or {}).items() if bias == -math.inf}
         banned |= stop_ids if params.min_tokens else set()

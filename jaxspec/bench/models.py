@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from jaxspec.config import MAX_DEPTH
 from jaxspec.engine.build import start_jax
 from jaxspec.engine.loop import Engine
 from jaxspec.llm import LLM
@@ -18,18 +19,19 @@ class Subject:
     shape: str
     drafter: str
     depth: int | None  # None lets the engine choose
-    acceptance_length: float
+    rates: tuple[float, ...]  # of synthetic acceptance; entry i is the chance that i + 1 drafts pass
     options: dict[str, Any]
 
     def load(self, **options: Any) -> LLM:
         speculative = None
         if self.drafter != "none":
-            length = self.acceptance_length if self.depth is None else min(self.acceptance_length, self.depth + 1)
             speculative = {
                 "model": folder_of(self.drafter),
                 "num_speculative_tokens": self.depth,
                 "rejection_sample_method": "synthetic",
-                "synthetic_acceptance_length": length,
+                "synthetic_acceptance_rates": (self.rates + (0.0,) * MAX_DEPTH)[
+                    : MAX_DEPTH if self.depth is None else self.depth
+                ],
             }
         options = self.options | options | {"load_format": "dummy", "skip_tokenizer_init": True}
         return LLM(folder_of(self.shape), speculative_config=speculative, **options)
@@ -46,7 +48,7 @@ class Subject:
             "batch_invariant": False,
             "drafter": self.drafter,
             "depth": 0 if not drafts else "adaptive" if self.depth is None else self.depth,
-            "acceptance": f"synthetic {self.acceptance_length:g}" if drafts else None,
+            "acceptance": f"synthetic {' '.join(f'{rate:.2g}' for rate in self.rates[:3])}" if drafts else None,
         }
 
 

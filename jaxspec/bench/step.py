@@ -12,13 +12,13 @@ import numpy as np
 
 from jaxspec.bench.floor import floor_seconds, measure_ceilings
 from jaxspec.bench.models import Row, Subject, default_shape, engine_of
+from jaxspec.config import rates_for_length
 from jaxspec.engine import plans
 from jaxspec.engine.batches import Lease
 from jaxspec.engine.request import Request
 from jaxspec.llm import LLM
 from jaxspec.sampling_params import SamplingParams
 
-RUNS = 5  # the first warms up, and the median of the rest is reported
 PAGE_SIZE = 64
 
 
@@ -42,20 +42,23 @@ def sweep_steps(
     ceilings_for = functools.cache(measure_ceilings)
     for shape, drafter in itertools.product(shapes or [default_shape()], drafters):
         for depth, batch, context in itertools.product([0] if drafter == "none" else depths, batches, contexts):
-            subject, length = (
-                Subject(shape, drafter, depth, acceptance_length, options),
-                context + (steps + 1) * (depth + 1),
+            subject = Subject(shape, drafter, depth, rates_for_length(acceptance_length), options)
+            length = context + (steps + 1) * (depth + 1)
+            max_model_len = max(length, options["max_model_len"] or 0)
+            pages = max(
+                batch * -(-length // PAGE_SIZE), -(-max_model_len // PAGE_SIZE), options["num_gpu_blocks_override"] or 0
             )
-            pages = batch * -(-length // PAGE_SIZE)
-            with subject.load(max_num_seqs=batch, max_model_len=length, num_gpu_blocks_override=pages) as llm:
+            with subject.load(max_num_seqs=batch, max_model_len=max_model_len, num_gpu_blocks_override=pages) as llm:
                 runner = engine_of(llm).runner
                 _fill_caches(llm)
-                timing, ceilings = time_steps(llm, batch, context, depth, steps), ceilings_for(runner.dtype)
+                timing, ceilings = time_steps(llm, batch, context, depth, steps), ceilings_for(str(runner.dtype))
                 floor = floor_seconds(runner.setup, ceilings, runner.dtype, batch, timing.mean_context, depth)
                 memory = runner.programs[runner.decode_shape(batch, depth, length)].memory_analysis()
                 yield subject.labels(llm) | {
                     "batch": batch,
                     "context": context,
+                    "max_model_len": max_model_len,
+                    "pages": pages,
                     "read_tb_s": ceilings.bytes_per_second / 1e12,
                     "matmul_tflop_s": ceilings.flops_per_second / 1e12,
                     "step_ms": timing.seconds * 1e3,
@@ -69,7 +72,7 @@ def sweep_steps(
                 }
 
 
-def time_steps(llm: LLM, batch: int, context: int, depth: int, steps: int) -> StepTiming:
+def time_steps(llm: LLM, batch: int, context: int, depth: int, steps: int, runs: int = 5) -> StepTiming:
     """Times `steps` steps from `context` tokens on. It overwrites the engine's pages, so turn prefix caching off."""
     runner, speculative, rng = engine_of(llm).runner, llm._frontend.config.speculative_config, np.random.default_rng(0)
     limits = runner.limits
@@ -89,16 +92,16 @@ def time_steps(llm: LLM, batch: int, context: int, depth: int, steps: int) -> St
     )
 
     times, host_times = [], []
-    for _ in range(RUNS):
+    for count in [3] + [steps] * runs:  # the first run warms up, and the median of the rest is reported
         runner.admit(leases)
         jax.block_until_ready(runner.state)
         start = time.perf_counter()
-        for step in range(steps):
+        for step in range(count):
             runner.state, emitted = program(runner.models, runner.state, plan)
             if step == 0:
                 host_times.append(time.perf_counter() - start)
         emitted.tokens.block_until_ready()
-        times.append((time.perf_counter() - start) / steps)
+        times.append((time.perf_counter() - start) / count)
     growth = np.asarray(runner.state.slots.lengths.copy())[:batch].mean().item() - context
     seconds, host_seconds = statistics.median(times[1:]), statistics.median(host_times[1:])
     return StepTiming(seconds, host_seconds, growth / steps, round(context + growth / 2))

@@ -1,21 +1,22 @@
-"""`LLM.generate` under four workloads, each beside what it should be compared with."""
+"""`LLM.generate` under several workloads, each beside what it should be compared with."""
 
 import statistics
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 
 from jaxspec.bench.idle import idle_share
 from jaxspec.bench.models import Row, Subject, engine_of
 from jaxspec.bench.step import PAGE_SIZE, time_steps
-from jaxspec.engine.depth import LADDER
 from jaxspec.llm import LLM
 from jaxspec.sampling_params import SamplingParams
 
 LATENCY_RUNS = 30
+FIXED_DEPTHS = (0, 1, 2, 3, 5)
 
 
 @dataclass(frozen=True)
@@ -24,22 +25,30 @@ class Load:
     prompt_len: int
     output_len: int
     requests: int
+    max_model_len: int | None
 
     @property
     def options(self) -> dict[str, Any]:
         """The same sizes for every engine of a run, so that they share their compiled programs."""
-        length, slots = 2 * (self.prompt_len + self.output_len), max(self.batches)
+        length, slots = max(self.max_model_len or 0, 2 * (self.prompt_len + self.output_len)), max(self.batches)
         pages = slots * (-(-length // PAGE_SIZE) + 1)
         return {
             "max_model_len": length,
             "max_num_seqs": slots,
             "num_gpu_blocks_override": pages,
             "enable_prefix_caching": False,
+            "seed": 0,
         }
 
 
+class Decoding(NamedTuple):
+    seconds: float
+    tokens: int
+    steps: int
+
+
 def measure(subject: Subject, workloads: Sequence[str], load: Load) -> Iterator[Row]:
-    measurers = {"decode": _decode, "mixed": _mixed, "latency": _latency, "depth": _depth}
+    measurers = {"decode": _decode, "mixed": _mixed, "latency": _latency, "depth": _depth, "warmup": _warmup}
     if "depth" in workloads and subject.drafter == "none":
         raise ValueError("the depth workload needs a --drafter")
     for workload in workloads:
@@ -48,36 +57,42 @@ def measure(subject: Subject, workloads: Sequence[str], load: Load) -> Iterator[
 
 
 def _decode(subject: Subject, load: Load) -> Iterator[Row]:
-    """The rate while decoding, beside the bare step's over the same contexts."""
+    """Steps per second while decoding, beside the bare loop's over the same contexts."""
+    bare: dict[int, float] = {}
     for run_ahead in (True, False):
         with subject.load(**load.options, async_scheduling=run_ahead) as llm:
+            depth = engine_of(llm).policy.max_depth
+            _warm_up(llm, load, [depth])
             for batch in load.batches:
-                rate, depth = _decoding_rate(llm, batch, load, runs=3), engine_of(llm).policy.max_depth
-                steps = max(1, round(load.output_len / min(subject.acceptance_length, depth + 1)) - 1)
-                bare = time_steps(llm, batch, load.prompt_len, depth, steps)
-                bare_rate = batch * bare.tokens_per_step / bare.seconds
-                figures = {"tokens_per_s": rate, "bare_tokens_per_s": bare_rate, "share_of_bare": rate / bare_rate}
-                yield subject.labels(llm) | {"async_scheduling": run_ahead, "batch": batch} | figures
+                run = _decoding(llm, batch, load, runs=1)
+                if batch not in bare:
+                    bare[batch] = time_steps(llm, batch, load.prompt_len, depth, run.steps, runs=1).seconds
+                step = run.seconds / run.steps
+                row = subject.labels(llm) | {"async_scheduling": run_ahead, "batch": batch}
+                row |= {"tokens_per_s": run.tokens / run.seconds, "step_ms": step * 1e3}
+                yield row | {"bare_step_ms": bare[batch] * 1e3, "share_of_bare": bare[batch] / step}
 
 
 def _mixed(subject: Subject, load: Load) -> Iterator[Row]:
     """Requests of mixed lengths flow through the slots, admissions included."""
     rng = np.random.default_rng(0)
-    prompts, outputs = (
-        rng.integers(1, 2 * mean, load.requests).tolist() for mean in (load.prompt_len, load.output_len)
-    )
+    prompts, outputs = (rng.integers(1, 2 * n, load.requests).tolist() for n in (load.prompt_len, load.output_len))
     for run_ahead in (True, False):
         with subject.load(**load.options, async_scheduling=run_ahead) as llm:
+            row = subject.labels(llm) | {"async_scheduling": run_ahead, "batch": max(load.batches)}
             llm.warmup()
             seconds = _generate(llm, prompts, outputs)
-            yield subject.labels(llm) | {
-                "async_scheduling": run_ahead,
-                "batch": max(load.batches),
-                "requests": load.requests,
-                "seconds": seconds,
-                "tokens_per_s": sum(outputs) / seconds,
-                "gpu_idle_share": idle_share(lambda: _generate(llm, prompts, outputs)),
-            }
+            row |= {"requests": load.requests, "seconds": seconds, "tokens_per_s": sum(outputs) / seconds}
+            yield row | {"gpu_idle_share": idle_share(lambda: _generate(llm, prompts, outputs))}
+
+
+def _warmup(subject: Subject, load: Load) -> Iterator[Row]:
+    """What `warmup()` costs with adaptive depth. Empty the compile cache first to see it cold."""
+    with (adaptive := replace(subject, depth=None)).load(**load.options) as llm:
+        start = time.perf_counter()
+        llm.warmup()
+        seconds, programs = time.perf_counter() - start, engine_of(llm).runner.programs
+        yield adaptive.labels(llm) | {"programs": len(programs.compiled), "seconds": seconds}
 
 
 def _latency(subject: Subject, load: Load) -> Iterator[Row]:
@@ -91,40 +106,61 @@ def _latency(subject: Subject, load: Load) -> Iterator[Row]:
 
 
 def _depth(subject: Subject, load: Load) -> Iterator[Row]:
-    """Adaptive depth beside fixed depths, with the given acceptance and with none. Depth 0 is plain decoding."""
-    best: dict[tuple[float, int], float] = {}
-    useless = replace(subject, acceptance_length=1.0)
-    with replace(subject, depth=None).load(**load.options) as llm:
-        llm.warmup()
-    variants = [replace(subject, depth=depth) for depth in (*LADDER, None)]
-    for variant in [*variants, replace(useless, depth=None)]:
-        with variant.load(**load.options) as llm:
-            if variant.depth is None:
-                llm.warmup()
+    """Adaptive depth beside the best fixed one, and with a useless drafter beside depth 0, which is plain."""
+
+    def row(variant: Subject, llm: LLM, batch: int) -> Row:
+        run = _decoding(llm, batch, load, runs=max(1, 4 // batch))  # a lone request needs several to even out its luck
+        return variant.labels(llm) | {"batch": batch, "tokens_per_s": run.tokens / run.seconds}
+
+    fixed: dict[int, list[float]] = {batch: [] for batch in load.batches}
+    for depth in FIXED_DEPTHS:
+        with (variant := replace(subject, depth=depth)).load(**load.options) as llm:
+            _warm_up(llm, load, FIXED_DEPTHS if depth == FIXED_DEPTHS[0] else [depth])
             for batch in load.batches:
-                rate = _decoding_rate(llm, batch, load, runs=1)
-                row = variant.labels(llm) | {"batch": batch, "tokens_per_s": rate}
-                if variant.depth is None:
-                    row["share_of_best_fixed"] = rate / best[variant.acceptance_length, batch]
-                else:
-                    best.setdefault((useless.acceptance_length, batch), rate)
-                    key = subject.acceptance_length, batch
-                    best[key] = max(best.get(key, 0), rate)
-                yield row
+                yield (result := row(variant, llm, batch))
+                fixed[batch].append(result["tokens_per_s"])
+    for variant in (replace(subject, depth=None), replace(subject, depth=None, rates=(0.0,))):
+        for batch in load.batches:
+            with variant.load(**load.options) as llm:  # a new engine, which has everything to learn
+                llm.warmup()
+                result = row(variant, llm, batch)
+                name, rival = ("best_fixed", max(fixed[batch])) if any(variant.rates) else ("plain", fixed[batch][0])
+                yield result | {f"share_of_{name}": result["tokens_per_s"] / rival}
 
 
-def _decoding_rate(llm: LLM, batch: int, load: Load, runs: int) -> float:
-    """Tokens per second after the first: a whole run's time, less that of a run that stops at the first token."""
+def _warm_up(llm: LLM, load: Load, depths: Sequence[int]) -> None:
+    """Only what these batches need, which is a fraction of `llm.warmup()`."""
+    engine = engine_of(llm)
+    decodes = [engine.runner.decode_shape(batch, depth, load.prompt_len) for batch in load.batches for depth in depths]
+    prefills = [shape for shape in engine.shapes() if shape.kind.startswith("prefill")]
+    engine.runner.warm_up(decodes + [shape for shape in prefills if shape.table_width <= decodes[0].table_width])
 
-    def seconds(output_len: int) -> float:
-        programs, times = engine_of(llm).runner.programs, []
-        while len(times) < runs:
-            compiled = len(programs.compiled)
-            taken = _generate(llm, [load.prompt_len] * batch, [output_len] * batch)
-            times += [taken] if len(programs.compiled) == compiled else []
-        return statistics.median(times)
 
-    return batch * (load.output_len - 1) / (seconds(load.output_len) - seconds(1))
+def _decoding(llm: LLM, batch: int, load: Load, runs: int) -> Decoding:
+    results: list[Decoding] = []
+    while len(results) < runs:
+        programs = engine_of(llm).runner.programs.compiled
+        compiled, result = len(programs), _watch_decoding(llm, batch, load)
+        results += [result] if len(programs) == compiled else []  # compiling disturbs the run-ahead
+    return Decoding(*map(sum, zip(*results, strict=True)))
+
+
+def _watch_decoding(llm: LLM, batch: int, load: Load) -> Decoding:
+    """Times `generate` from the last prefill until the first request ends."""
+    engine, marks = engine_of(llm), []
+    counters, take_step = engine.counters, engine.step
+    all_prefilled = counters.prompt_tokens + batch * load.prompt_len
+
+    def step_and_mark() -> None:
+        take_step()
+        if counters.prompt_tokens == all_prefilled and len(engine.scheduler.running) == batch:
+            marks.append((time.perf_counter(), counters.generated_tokens))
+
+    with mock.patch.object(engine, "step", step_and_mark):
+        _generate(llm, [load.prompt_len] * batch, [load.output_len] * batch)
+    if len(marks) < 2:
+        raise ValueError("the batch was never decoding all at once; raise --output-len")
+    return Decoding(marks[-1][0] - marks[0][0], marks[-1][1] - marks[0][1], len(marks) - 1)
 
 
 def _generate(llm: LLM, prompt_lens: list[int], output_lens: list[int]) -> float:

@@ -7,13 +7,14 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from jaxspec.config import MAX_DEPTH
+
 app = typer.Typer(help="Measure speed, with random weights and synthetic acceptance.", no_args_is_help=True)
 
 SHAPES = "llama-3.1-8b, llama-3.2-1b, qwen3-8b, smollm2-135m, or a model's hub id or folder"
 JsonFile = Annotated[Path | None, Option("--json", help="Also write the rows to this file.")]
 Dtype = Annotated[str, Option(help="auto, float32 or bfloat16.")]
 Kernels = Annotated[str, Option(help="auto, pallas or xla.")]
-Acceptance = Annotated[float, Option(help="The synthetic tokens per step, as far as the depth allows.")]
 
 
 class Workload(enum.StrEnum):
@@ -21,6 +22,7 @@ class Workload(enum.StrEnum):
     MIXED = "mixed"
     LATENCY = "latency"
     DEPTH = "depth"
+    WARMUP = "warmup"
 
 
 @app.command()
@@ -30,7 +32,11 @@ def step(
     depth: Annotated[list[int], Option(min=0)] = [3],  # noqa: B006
     batch: Annotated[list[int], Option(min=1)] = [1],  # noqa: B006
     context: Annotated[list[int], Option(min=2)] = [1024],  # noqa: B006
-    acceptance_length: Acceptance = 2.6,
+    acceptance_length: Annotated[
+        float, Option(min=1, max=33, help="Synthetic tokens per step, if the depth allows.")
+    ] = 2.6,
+    max_model_len: Annotated[int | None, Option(help="If more than the steps need.")] = None,
+    num_gpu_blocks_override: Annotated[int | None, Option(help="If more pages than the steps need.")] = None,
     steps: Annotated[int, Option(min=1, help="Steps in each timed run.")] = 20,
     dtype: Dtype = "auto",
     kernels: Kernels = "auto",
@@ -40,7 +46,12 @@ def step(
     from jaxspec.bench.report import report
     from jaxspec.bench.step import sweep_steps
 
-    options = {"dtype": dtype, "kernels": kernels}
+    options = {
+        "dtype": dtype,
+        "kernels": kernels,
+        "max_model_len": max_model_len,
+        "num_gpu_blocks_override": num_gpu_blocks_override,
+    }
     report(sweep_steps(shape, drafter, depth, batch, context, acceptance_length, steps, options), json_file)
 
 
@@ -51,10 +62,11 @@ def throughput(
     drafter: Annotated[str, Option(help="none, ngram or a shape.")] = "none",
     depth: Annotated[int, Option(min=0)] = 3,
     batch: Annotated[list[int], Option(min=1, help="Requests at once; mixed runs on the greatest.")] = [1],  # noqa: B006
-    prompt_len: Annotated[int, Option(min=2, help="Tokens in a prompt; the mean, for mixed.")] = 256,
-    output_len: Annotated[int, Option(min=2, help="Tokens in an output; the mean, for mixed.")] = 128,
+    prompt_len: Annotated[int, Option(min=2, help="Tokens in a prompt; the mean, for mixed.")] = 128,
+    output_len: Annotated[int, Option(min=32, help="Tokens in an output; the mean, for mixed.")] = 128,
     requests: Annotated[int, Option(min=1, help="The number of requests, for mixed.")] = 1000,
-    acceptance_length: Acceptance = 2.6,
+    max_model_len: Annotated[int | None, Option(help="If more than the requests need.")] = None,
+    acceptance_rate: Annotated[float, Option(min=0, max=1, help="The synthetic chance that a draft passes.")] = 0.8,
     dtype: Dtype = "auto",
     kernels: Kernels = "auto",
     json_file: JsonFile = None,
@@ -64,5 +76,6 @@ def throughput(
     from jaxspec.bench.report import report
     from jaxspec.bench.throughput import Load, measure
 
-    subject = Subject(shape or default_shape(), drafter, depth, acceptance_length, {"dtype": dtype, "kernels": kernels})
-    report(measure(subject, workload, Load(batch, prompt_len, output_len, requests)), json_file)
+    rates = tuple(acceptance_rate ** (i + 1) for i in range(MAX_DEPTH))
+    subject = Subject(shape or default_shape(), drafter, depth, rates, {"dtype": dtype, "kernels": kernels})
+    report(measure(subject, workload, Load(batch, prompt_len, output_len, requests, max_model_len)), json_file)

@@ -9,9 +9,12 @@ from pathlib import Path
 import jax
 from jax.experimental.compilation_cache import compilation_cache
 
-from jaxspec.config import EngineConfig, SpeculativeConfig
+from jaxspec import checks
+from jaxspec.config import MAX_DEPTH, EngineConfig, SpeculativeConfig
 from jaxspec.drafters.base import Drafter
+from jaxspec.drafters.block import BlockDrafter
 from jaxspec.drafters.draft_model import DraftModel
+from jaxspec.drafters.eagle import Eagle
 from jaxspec.drafters.ngram import NgramLookup
 from jaxspec.engine.depth import FIRST_DEPTH, LADDER
 from jaxspec.engine.loop import Engine, Policy
@@ -21,6 +24,8 @@ from jaxspec.engine.scheduler import DrafterNeeds
 from jaxspec.loading.checkpoint import Checkpoint, load_weights
 from jaxspec.loading.random import random_weights
 from jaxspec.models.config import ModelConfig
+from jaxspec.models.head_config import HeadConfig
+from jaxspec.models.heads import with_borrowed
 from jaxspec.models.layers import Weights
 from jaxspec.sampling.verifiers import RejectionVerifier, SyntheticVerifier, Verifier
 from jaxspec.step.state import Models, Setup
@@ -35,8 +40,9 @@ def build_engine(config: EngineConfig, target: Checkpoint, draft: Checkpoint | N
     on_cpu, speculative = device.platform == "cpu", config.speculative_config
     dtype = config.dtype if config.dtype != "auto" else "float32" if on_cpu else "bfloat16"
     shapes = [checkpoint.config for checkpoint in (target, draft) if checkpoint is not None]
+    head = draft.config if draft is not None and isinstance(draft.config, HeadConfig) else None
     kernels = _choose_kernels(config, device, dtype, shapes)
-    max_depth, adapts = _depth(speculative)
+    max_depth, adapts = _depth(speculative, head)
     limits = plan_limits(
         config,
         shapes,
@@ -47,23 +53,21 @@ def build_engine(config: EngineConfig, target: Checkpoint, draft: Checkpoint | N
         device=device,
     )
 
-    drafter: Drafter | None = None
-    if draft is not None:
-        drafter = DraftModel(draft.config, kernels, target.config.vocab_size)
-    elif speculative is not None:
-        drafter = NgramLookup(*speculative.lookup_range)
-
     def load(checkpoint: Checkpoint) -> Weights:
         if config.load_format == "dummy":
             return random_weights(checkpoint.config, dtype, seed=0)
         return load_weights(checkpoint, dtype)
 
     weights = load(target)
-    models = Models(weights, {} if draft is None else weights if draft.folder == target.folder else load(draft))
+    draft_weights = {} if draft is None else weights if draft.folder == target.folder else load(draft)
+    models = Models(weights, draft_weights if head is None else with_borrowed(draft_weights, weights))
+    drafter = None if speculative is None else _drafter(speculative, kernels, *shapes)
     setup = Setup(target.config, drafter, _verifier(speculative), kernels, limits.page_size)
     # On a GPU a third step in flight rides out the host's hiccups. On a CPU it would only be wasted after a stop.
     steps_in_flight = 1 if not config.async_scheduling else 2 if on_cpu else 3
-    needs = DrafterNeeds(has_cache=draft is not None and max_depth > 0)
+    needs = DrafterNeeds(
+        draft is not None and max_depth > 0, observes=head is not None, looks_ahead=isinstance(drafter, Eagle)
+    )
     policy = Policy(max_depth, adapts, needs, config.enable_prefix_caching, steps_in_flight)
     return Engine(Runner(setup, models, limits, dtype), policy)
 
@@ -98,15 +102,29 @@ def _choose_kernels(config: EngineConfig, device: jax.Device, dtype: str, models
     return "xla"
 
 
-def _depth(speculative: SpeculativeConfig | None) -> tuple[int, bool]:
+def _drafter(
+    speculative: SpeculativeConfig, kernels: Kernels, target: ModelConfig, draft: ModelConfig | None = None
+) -> Drafter:
+    if draft is None:
+        return NgramLookup(*speculative.lookup_range)
+    if isinstance(draft, HeadConfig):
+        kind = BlockDrafter if draft.drafts_blocks else Eagle
+        return kind(draft, kernels, packs=speculative.disable_padded_drafter_batch)
+    return DraftModel(draft, kernels, target.vocab_size)
+
+
+def _depth(speculative: SpeculativeConfig | None, head: HeadConfig | None) -> tuple[int, bool]:
     """The greatest depth, and whether the engine may choose lower ones."""
     if speculative is None:
         return 0, False
-    if speculative.num_speculative_tokens is not None:
-        return speculative.num_speculative_tokens, False
+    block_depth = min(head.max_depth, MAX_DEPTH) if head and head.max_depth else None
+    if (depth := speculative.num_speculative_tokens) is not None:
+        return checks.integer(
+            "num_speculative_tokens, for this head's block size,", depth, 0, block_depth or depth
+        ), False
     if speculative.rejection_sample_method == "standard":  # its text depends on the depth
-        return FIRST_DEPTH, False
-    return LADDER[-1], True
+        return block_depth or FIRST_DEPTH, False
+    return block_depth or LADDER[-1], True
 
 
 def _verifier(speculative: SpeculativeConfig | None) -> Verifier:

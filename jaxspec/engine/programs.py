@@ -1,5 +1,6 @@
 """The compiled programs: one for each kind of step and bucket, built on first use or all at once."""
 
+import functools
 import os
 import time
 from collections.abc import Iterable
@@ -23,13 +24,12 @@ COMPILER_OPTIONS: dict[str, Any] = {
     "xla_enable_command_buffers_during_profiling": True,
 }
 
-_admit = jax.jit(admit, donate_argnums=0)
-_score_prompts = jax.jit(score_prompts, static_argnums=0)
-_STEPS = {
-    step.__name__: jax.jit(step, static_argnums=(0, 1), donate_argnums=3, compiler_options=COMPILER_OPTIONS)
-    for step in (decode, prefill, prefill_drafter)
-}
-
+_step = functools.partial(jax.jit, compiler_options=COMPILER_OPTIONS)
+_admit = jax.jit(admit, donate_argnames="table")
+_decode = _step(decode, static_argnames=("setup", "depth"), donate_argnames="state")
+_prefill = _step(prefill, static_argnames=("setup", "width"), donate_argnames="state")
+_prefill_drafter = _step(prefill_drafter, static_argnames="setup", donate_argnames="state")
+_score_prompts = jax.jit(score_prompts, static_argnames="setup")
 
 Kind = Literal["admit", "decode", "prefill", "prefill_drafter", "score_prompts"]
 
@@ -67,14 +67,24 @@ class Programs:
         self.compile_seconds += time.perf_counter() - start
 
     def trace(self, shape: Shape) -> jax.stages.Traced:
+        setup, models, state = self.setup, self._models, self._state
         if shape.kind == "admit":
-            return _admit.trace(self._state.slots, plans.blank_admission(self.limits))
-        if shape.kind == "score_prompts":
-            size = (shape.size, self.limits.segment_width, self.setup.target.hidden_size)
-            hidden = jax.ShapeDtypeStruct(size, self._models.target["norm.weight"].dtype)
-            return _score_prompts.trace(self.setup, self._models, self._state.slots, self.empty_plan(shape), hidden)
-        static = shape.depth if shape.kind == "decode" else self.limits.segment_width
-        return _STEPS[shape.kind].trace(self.setup, static, self._models, self._state, self.empty_plan(shape))
+            return _admit.trace(state.slots, plans.blank_admission(self.limits))
+        plan = self.empty_plan(shape)
+        match shape.kind:
+            case "decode":
+                return _decode.trace(setup, shape.depth, models, state, plan)
+            case "prefill":
+                return _prefill.trace(setup, self.limits.segment_width, models, state, plan)
+            case "prefill_drafter":
+                return _prefill_drafter.trace(setup, models, state, plan, self.blank_states(shape, len(setup.taps)))
+            case "score_prompts":
+                return _score_prompts.trace(setup, models, state.slots, plan, self.blank_states(shape, 1))
+
+    def blank_states(self, shape: Shape, count: int) -> np.ndarray:
+        """Stands in for `count` of the target's hidden states for each token of a prefill."""
+        size = (shape.size, self.limits.segment_width, count * self.setup.target.hidden_size)
+        return np.zeros(size, self._models.target["norm.weight"].dtype)
 
     def empty_plan(self, shape: Shape) -> Any:
         """A plan of nothing but padding."""

@@ -11,6 +11,7 @@ from jaxspec.engine.batches import Chunk, Decode, Lease, Prefill, pack
 from jaxspec.engine.limits import Limits, fit
 from jaxspec.engine.programs import Programs, Shape
 from jaxspec.models.transformer import empty_cache
+from jaxspec.step.admit import Admission
 from jaxspec.step.state import Emitted, Models, Plan, Setup, State
 
 
@@ -30,7 +31,7 @@ class Runner:
 
     def admit(self, leases: list[Lease]) -> None:
         for admission in plans.admissions(leases, self.limits, self.setup.target.vocab_size):
-            self.state = self.state._replace(slots=self.programs[Shape("admit")](self.state.slots, admission))
+            self._admit(admission)
 
     def decode_shape(self, rows: int, depth: int, context: int) -> Shape:
         return Shape("decode", fit(self.limits.row_buckets, rows), self.limits.table_width(context), depth)
@@ -38,13 +39,14 @@ class Runner:
     def warm_up(self, shapes: Sequence[Shape]) -> None:
         """Compiles the programs, and runs each on padding alone: a first run on a GPU also builds its graph."""
         self.programs.compile([Shape("admit"), *shapes])
-        self.state = self.state._replace(
-            slots=self.programs[Shape("admit")](self.state.slots, plans.blank_admission(self.limits))
-        )
+        self._admit(plans.blank_admission(self.limits))
         for shape in shapes:
-            if shape.kind != "score_prompts":
-                result = self.programs[shape](self.models, self.state, self.programs.empty_plan(shape))
-                self.state = result if shape.kind == "prefill_drafter" else result[0]
+            program, plan = self.programs[shape], self.programs.empty_plan(shape)
+            if shape.kind == "prefill_drafter":
+                features = self.programs.blank_states(shape, len(self.setup.taps))
+                self.state = program(self.models, self.state, plan, features)
+            elif shape.kind != "score_prompts":
+                self.state = program(self.models, self.state, plan)[0]
         jax.block_until_ready(self.state)
 
     def reset(self) -> None:
@@ -57,26 +59,34 @@ class Runner:
         for array in jax.tree.leaves((self.models, self.state)):
             array.delete()
 
+    def _admit(self, admission: Admission) -> None:
+        self.state = self.state._replace(slots=self.programs[Shape("admit")](self.state.slots, admission))
+
     def _prefill(self, batch: Prefill, page_table: np.ndarray) -> Emitted:
         self.admit(batch.admitted)
         size = plans.prefill_shape(batch.chunks, self.limits)
         plan = plans.prefill_plan(batch.chunks, page_table, self.limits, *size)
-        self.state, emitted, hidden = self.programs[Shape("prefill", *size)](self.models, self.state, plan)
+        self.state, emitted, hidden, features = self.programs[Shape("prefill", *size)](self.models, self.state, plan)
         if any(chunk.lease.request.lacks_prompt_logprobs for chunk in batch.chunks):
             scores = self.programs[Shape("score_prompts", *size)](self.models, self.state.slots, plan, hidden)
             emitted = emitted._replace(prompt_logprobs=scores)
-        if chunks := [chunk for chunk in batch.chunks if chunk.lease.feeds_drafter]:
-            self._feed_drafter(chunks, page_table)
+
+        feeds = np.array([chunk.lease.feeds_drafter for chunk in batch.chunks])
+        if feeds.any() and self.setup.taps:  # the features lie where the target's plan put them
+            plan = plan._replace(counts=plan.counts * feeds[plan.rows])
+            self.state = self.programs[Shape("prefill_drafter", *size)](self.models, self.state, plan, features)
+        elif feeds.any():
+            self._feed_draft_model([chunk for chunk in batch.chunks if chunk.lease.feeds_drafter], page_table)
         return emitted
 
-    def _feed_drafter(self, chunks: list[Chunk], page_table: np.ndarray) -> None:
-        size = plans.prefill_shape(chunks, self.limits)
-        plan = plans.prefill_plan(chunks, page_table, self.limits, *size)
-        self.state = self.programs[Shape("prefill_drafter", *size)](self.models, self.state, plan)
+    def _feed_draft_model(self, chunks: list[Chunk], page_table: np.ndarray) -> None:
+        shape = Shape("prefill_drafter", *plans.prefill_shape(chunks, self.limits))
+        plan = plans.prefill_plan(chunks, page_table, self.limits, shape.size, shape.table_width)
+        self.state = self.programs[shape](self.models, self.state, plan, self.programs.blank_states(shape, 0))
 
     def _decode(self, batch: Decode, page_table: np.ndarray) -> Emitted:
         for chunks in pack(batch.catch_up, self.limits):
-            self._feed_drafter(chunks, page_table)
+            self._feed_draft_model(chunks, page_table)
         shape = self.decode_shape(len(batch.leases), batch.depth, batch.context)
         plan = plans.decode_plan(batch.leases, page_table, shape.size, shape.table_width)
         # Most steps repeat the plan before them, and a transfer would leave a gap on the device.

@@ -22,6 +22,8 @@ ChooseDepth = Callable[[int, int, int], tuple[int, int]]
 @dataclass(frozen=True)
 class DrafterNeeds:
     has_cache: bool = False
+    observes: bool = False  # it is fed at depth 0 too, so it never has to catch up
+    looks_ahead: bool = False  # its cache at a position depends on the token after it
 
 
 class Scheduler:
@@ -45,13 +47,15 @@ class Scheduler:
         lease.least_pending -= chunk.ends_prompt
         lease.most_pending -= chunk.ends_prompt
         lease.drafter_confirmed = chunk.end
-        self._settle(lease, written=chunk.end)
+        # A NaN spoils its whole segment. If segments straddle pages, only finite logits show that a page is clean.
+        is_clean = chunk.ends_prompt or self.limits.page_size % self.limits.segment_width == 0
+        self._settle(lease, written=chunk.end if is_clean else 0)
 
     def confirm_decode(self, lease: Lease, depth: int, drafted: bool) -> None:
         length = len(lease.request.tokens)
         lease.least_pending -= 1
         lease.most_pending -= 1 + depth
-        if drafted:
+        if drafted or self.drafter.observes:
             lease.drafter_confirmed = length - 2
         self._settle(lease, written=length - 1)
 
@@ -124,7 +128,7 @@ class Scheduler:
         for lease in leases:
             if lease.drafter_behind and depth > 0:
                 catch_up.append(Chunk(lease, lease.drafter_confirmed, lease.length_bound - 1))
-            lease.drafter_behind = lease.feeds_drafter and depth == 0
+            lease.drafter_behind = lease.feeds_drafter and depth == 0 and not self.drafter.observes
             lease.least_pending += 1
             lease.most_pending += 1 + depth
         return Decode(leases, depth, context, catch_up)
@@ -153,7 +157,7 @@ class Scheduler:
     def _settle(self, lease: Lease, written: int) -> None:
         request = lease.request
         if self.caches_prefixes and request.finish_reason != "error":
-            if lease.feeds_drafter:  # a draft model writes the last two positions again in its next round
+            if lease.feeds_drafter:  # a drafter may write the last two positions again in its next round
                 written = min(written, lease.drafter_confirmed, len(request.tokens) - 2)
             while lease.num_published < written // self.limits.page_size:
                 key = self._page_key(request, lease.num_published, lease.feeds_drafter)
@@ -177,4 +181,6 @@ class Scheduler:
 
     def _page_key(self, request: Request, index: int, with_drafter: bool) -> Hashable:
         hash_pages(request.tokens, self.limits.page_size, request.page_hashes)
-        return request.page_hashes[index], with_drafter
+        looks_ahead = with_drafter and self.drafter.looks_ahead
+        following = request.tokens[(index + 1) * self.limits.page_size] if looks_ahead else None
+        return request.page_hashes[index], with_drafter, following

@@ -15,12 +15,15 @@ def random_weights(config: ModelConfig, dtype: DTypeLike, seed: int) -> dict[str
     """Matrices keep the variance of their input, so activations and logits stay near 1. Norms are 1, biases 0."""
     shapes = config.weight_shapes()
     keys = np.random.default_rng(seed % 2**64).integers(2**32, size=(len(shapes), 2), dtype=np.uint32)
-    return {
+    weights = {
         name: _random_matrix(key, shape, jnp.dtype(dtype))
         if len(shape) == 2
-        else jax.device_put(np.full(shape, name.endswith("norm.weight"), dtype))
+        else jax.device_put(np.full(shape, "norm" in name, dtype))
         for key, (name, shape) in zip(keys, shapes.items(), strict=True)
     }
+    if "token_ids" in shapes:
+        weights["token_ids"] = jax.device_put(np.arange(*shapes["token_ids"], dtype=np.int32))
+    return weights
 
 
 @partial(jax.jit, static_argnames=("shape", "dtype"))

@@ -48,34 +48,38 @@ class MLP(nnx.Module):
 
 
 class Attention(nnx.Module):
-    def __init__(self, weights: Weights, name: str, config: ModelConfig, kernels: Kernels) -> None:
-        self.config, self.kernels = config, kernels
+    def __init__(self, weights: Weights, name: str, config: ModelConfig) -> None:
+        self.config = config
         self.qkv = Linear(weights, f"{name}.qkv")
         self.out = Linear(weights, f"{name}.out")
         if config.qk_norm:
             self.q_norm = RMSNorm(weights, f"{name}.q_norm", config.rms_norm_eps)
             self.k_norm = RMSNorm(weights, f"{name}.k_norm", config.rms_norm_eps)
 
-    def __call__(self, x: Hidden, pages: KVPages, segments: Segments, rotation: Rotation) -> tuple[Hidden, KVPages]:
+    def project(self, x: Float[Array, "segments width inputs"], rotation: Rotation) -> tuple[Array, Array, Array]:
+        """Queries, keys and values, each `[segments, width, heads, dim]`."""
         config = self.config
         heads = self.qkv(x).reshape(*x.shape[:2], -1, config.head_dim)
         q, k, v = jnp.split(heads, [config.num_heads, config.num_heads + config.num_kv_heads], axis=2)
         if config.qk_norm:
             q, k = self.q_norm(q), self.k_norm(k)
-        pages = write_pages(pages, rotation.apply(k), v, segments)
-        attended = paged_attention(rotation.apply(q), pages, segments, kernels=self.kernels)
-        return self.out(attended.reshape(*x.shape[:2], -1)), pages
+        return rotation.apply(q), rotation.apply(k), v
+
+    def combine(self, attended: Float[Array, "segments width heads dim"]) -> Hidden:
+        return self.out(attended.reshape(*attended.shape[:2], -1))
 
 
 class DecoderLayer(nnx.Module):
     def __init__(self, weights: Weights, name: str, config: ModelConfig, kernels: Kernels) -> None:
+        self.kernels = kernels
         self.attention_norm = RMSNorm(weights, f"{name}.attention_norm", config.rms_norm_eps)
-        self.attention = Attention(weights, f"{name}.attention", config, kernels)
+        self.attention = Attention(weights, f"{name}.attention", config)
         self.mlp_norm = RMSNorm(weights, f"{name}.mlp_norm", config.rms_norm_eps)
         self.mlp = MLP(weights, f"{name}.mlp")
 
     @jax.jit  # traced and lowered once for all layers; XLA inlines the calls
     def __call__(self, x: Hidden, pages: KVPages, segments: Segments, rotation: Rotation) -> tuple[Hidden, KVPages]:
-        attended, pages = self.attention(self.attention_norm(x), pages, segments, rotation)
-        x = x + attended
+        q, k, v = self.attention.project(self.attention_norm(x), rotation)
+        pages = write_pages(pages, k, v, segments)
+        x = x + self.attention.combine(paged_attention(q, pages, segments, kernels=self.kernels))
         return x + self.mlp(self.mlp_norm(x)), pages

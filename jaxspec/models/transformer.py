@@ -29,13 +29,22 @@ class Transformer(nnx.Module):
 
     def __call__(self, tokens: Int[Array, "segments width"], cache: Cache, segments: Segments) -> tuple[Hidden, Cache]:
         """Writes the tokens' keys and values to the cache, and returns their final, normed states."""
+        hidden, _, cache = self.with_features(tokens, cache, segments, taps=())
+        return hidden, cache
+
+    def with_features(
+        self, tokens: Int[Array, "segments width"], cache: Cache, segments: Segments, taps: tuple[int, ...]
+    ) -> tuple[Hidden, Float[Array, "segments width tapped"], Cache]:
+        """Also returns, side by side, the states that enter the layers in `taps`; past the last, the final one."""
         x = jnp.take(self.embed[...], tokens, axis=0, mode="clip")
         rotation = Rotation.at(segments.positions(tokens.shape[1]), self.config)
-        written = []
+        states, written = [], []
         for layer, pages in zip(self.layers, cache, strict=True):
+            states.append(x)
             x, pages = layer(x, pages, segments, rotation)
             written.append(pages)
-        return self.norm(x), tuple(written)
+        states.append(self.norm(x))
+        return states[-1], jnp.concatenate([states[tap] for tap in taps] or [x[..., :0]], axis=-1), tuple(written)
 
     def logits(self, hidden: Float[Array, "*tokens hidden"]) -> Float[Array, "*tokens vocab"]:
         return linear(hidden, self.head[...], jnp.float32)

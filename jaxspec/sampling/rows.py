@@ -27,6 +27,7 @@ class Settings(NamedTuple):
     biases: Float[Array, "rows listed"]
     allowed_ids: Int[Array, "rows listed"]
     stop_ids: Int[Array, "rows stops"]
+    barred_ids: Int[Array, "rows stops"]  # below `min_length`
     prompt_length: Int[Array, "rows"]
     min_length: Int[Array, "rows"]
     max_length: Int[Array, "rows"]
@@ -74,6 +75,10 @@ class Rows:
     def history(self) -> Int[Array, "rows context"]:
         """Past a row's length this holds leftovers."""
         return self.of(self.table.tokens[:, : self.context])
+
+    @property
+    def last_tokens(self) -> Int[Array, "rows"]:
+        return self.tokens_at(self.lengths[:, None] - 1)[:, 0]
 
     def tokens_at(self, positions: Int[Array, "rows width"]) -> Int[Array, "rows width"]:
         return self.table.tokens.at[self.slots[:, None], positions].get(mode="clip")

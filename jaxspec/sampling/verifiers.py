@@ -38,15 +38,16 @@ class Verifier:
     def choose_draft(
         self,
         rows: Rows,
-        logits: Float[Array, "rows ids"],
+        logits: Float[Array, "rows *width ids"],
         offset: Int[Array, ""] | int,
         ids: Int[Array, "ids"] | None = None,
-    ) -> Int[Array, "rows"]:
-        """The drafter's token for the position `offset` past each row's end, as the target's id."""
+    ) -> Int[Array, "rows *width"]:
+        """The drafter's tokens from the position `offset` past each row's end on, as the target's ids."""
         if self.samples_drafts:
+            wide = logits.reshape(len(logits), -1, logits.shape[-1])
             index = lax.cond(
                 rows.any(rows.settings.temperature > 0),
-                lambda: draw(scale(logits[:, None], rows), rows, self.draft_stream, offset, ids)[:, 0],
+                lambda: draw(scale(wide, rows), rows, self.draft_stream, offset, ids).reshape(logits.shape[:-1]),
                 lambda: logits.argmax(axis=-1),
             )
         else:

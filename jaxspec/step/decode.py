@@ -26,14 +26,21 @@ def decode(setup: Setup, depth: int, models: Models, state: State, plan: Plan) -
             drafts = drafts._replace(tokens=jnp.where(jnp.arange(depth) < usable[:, None], drafts.tokens, NO_TOKEN))
 
     with jax.named_scope("target"):
-        last = rows.lengths - 1
-        tokens = jnp.concatenate([rows.tokens_at(last[:, None]), drafts.tokens], axis=1)
-        hidden, cache = target(tokens, state.cache, rows.segments(last, 1 + usable))
+        tokens = jnp.concatenate([rows.last_tokens[:, None], drafts.tokens], axis=1)
+        segments = rows.segments(rows.lengths - 1, 1 + usable)
+        hidden, features, cache = target.with_features(tokens, state.cache, segments, setup.taps)
         logits = target.logits(hidden)
 
     with jax.named_scope("verify"):
         verdict = setup.verifier.verify(logits, drafts, rows)
         # Rolling back is only a length: the rejected positions of both caches are overwritten later.
         slots, emitted = advance(rows, logits, drafts, verdict)
+
+    with jax.named_scope("observe"):
+        if setup.drafter is not None:
+            kept = segments._replace(counts=(emitted.tokens != NO_TOKEN).sum(axis=1))
+            drafter_state = setup.drafter.observe(
+                models.drafter, drafter_state, plan.rows(setup, slots), kept, features
+            )
 
     return State(slots, cache, drafter_state), emitted

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
+from jaxspec.models.heads import Features
 from jaxspec.models.layers import Hidden
 from jaxspec.models.transformer import Transformer
 from jaxspec.sampling import logprobs
@@ -32,17 +33,18 @@ class PrefillPlan(NamedTuple):
 
 def prefill(
     setup: Setup, width: int, models: Models, state: State, chunks: PrefillPlan
-) -> tuple[State, Emitted, Hidden]:
+) -> tuple[State, Emitted, Hidden, Features]:
     target = Transformer(setup.target, models.target, setup.kernels)
     rows = chunks.plan.rows(setup, state.slots)
     segments = chunks.segments(chunks.counts)
-    hidden, cache = target(rows.select(segments.rows).tokens_at(segments.positions(width)), state.cache, segments)
+    tokens = rows.select(segments.rows).tokens_at(segments.positions(width))
+    hidden, features, cache = target.with_features(tokens, state.cache, segments, setup.taps)
 
     ending = _only(rows, chunks.final_tokens >= 0)
     logits = target.logits(hidden.reshape(-1, 1, hidden.shape[-1])[chunks.final_tokens])
     no_drafts = Drafts(jnp.zeros((len(logits), 0), jnp.int32))
     slots, emitted = advance(ending, logits, no_drafts, Verifier().verify(logits, no_drafts, ending))
-    return State(slots, cache, state.drafter), emitted, hidden
+    return State(slots, cache, state.drafter), emitted, hidden, features
 
 
 def score_prompts(setup: Setup, models: Models, slots: Slots, chunks: PrefillPlan, hidden: Hidden) -> logprobs.Logprobs:
@@ -53,13 +55,13 @@ def score_prompts(setup: Setup, models: Models, slots: Slots, chunks: PrefillPla
     return lax.map(lambda pair: logprobs.score(target.logits(pair[0]), pair[1]), pairs, batch_size=SCORED_SEGMENTS)
 
 
-def prefill_drafter(setup: Setup, width: int, models: Models, state: State, chunks: PrefillPlan) -> State:
+def prefill_drafter(setup: Setup, models: Models, state: State, chunks: PrefillPlan, features: Features) -> State:
     """A program of its own, so that requests which will never draft can be left out of it."""
     assert setup.drafter is not None
     rows = chunks.plan.rows(setup, state.slots)
     # When catching up, the host knows only a bound on each length.
     segments = chunks.segments(jnp.clip(rows.lengths[chunks.rows] - chunks.starts, 0, chunks.counts))
-    return state._replace(drafter=setup.drafter.prefill(models.drafter, state.drafter, rows, segments, width))
+    return state._replace(drafter=setup.drafter.prefill(models.drafter, state.drafter, rows, segments, features))
 
 
 def _only(rows: Rows, chosen: Bool[Array, "rows"]) -> Rows:

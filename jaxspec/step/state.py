@@ -26,6 +26,10 @@ class Setup:
     kernels: Kernels
     page_size: int
 
+    @property
+    def taps(self) -> tuple[int, ...]:
+        return () if self.drafter is None else self.drafter.taps
+
 
 class Models(NamedTuple):
     target: Weights

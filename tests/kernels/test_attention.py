@@ -19,6 +19,7 @@ class Case(NamedTuple):
     dim: int = 64
     page_size: int = 64
     splits: int | None = 1
+    causal: bool = True
 
 
 SMALL = {
@@ -27,6 +28,7 @@ SMALL = {
     "prefill chunks": Case([(0, 50, 16), (0, 66, 16), (0, 82, 3), (1, 0, 9)], 16),
     "several row blocks": Case([(0, 120, 16), (1, 0, 11)], 16, heads=7, splits=2),
     "split context": Case([(0, 254, 4), (1, 2, 2), (2, 9, 0)], 4, dim=128, splits=3),
+    "both ways in a block": Case([(0, 60, 8), (1, 3, 5), (2, 9, 0)], 8, splits=2, causal=False),
     "no grouping": Case([(0, 100, 2)], 2, heads=2, kv_heads=2, splits=2),
     "small pages": Case([(0, 15, 2), (1, 143, 1)], 2, page_size=16, splits=2),
     "large pages": Case([(0, 127, 2), (1, 200, 1)], 2, page_size=128),
@@ -65,17 +67,24 @@ def exact_attention(query, kv):
 
 def check(attention, case, dtype, tolerance):
     q, pages, segments, dense = make_inputs(case, dtype)
-    out = np.asarray(attention(q, pages, segments)).astype(np.float64)
+    out = np.asarray(attention(q, pages, segments, causal=case.causal)).astype(np.float64)
     assert np.isfinite(out).all()
     for segment, (row, start, count) in enumerate(case.spans):
         for token in range(count):
-            want = exact_attention(np.asarray(q)[segment, token], dense[row][: start + token + 1])
+            want = exact_attention(
+                np.asarray(q)[segment, token], dense[row][: start + (token + 1 if case.causal else count)]
+            )
             assert np.linalg.norm(out[segment, token] - want) < tolerance * np.linalg.norm(want), (segment, token)
 
 
 @pytest.mark.parametrize("name", SMALL)
 def test_reference(name):
-    check(jax.jit(functools.partial(paged_attention, kernels="xla")), SMALL[name], np.float32, 1e-5)
+    check(
+        jax.jit(functools.partial(paged_attention, kernels="xla"), static_argnames="causal"),
+        SMALL[name],
+        np.float32,
+        1e-5,
+    )
 
 
 def test_reference_in_groups(monkeypatch):
@@ -92,7 +101,7 @@ def test_kernel_interpreted(name):
 @pytest.mark.parametrize("name", SMALL)
 def test_kernel_lowers_for_cuda(name):
     q, pages, segments, _ = make_inputs(SMALL[name], jnp.bfloat16)
-    traced = hopper.paged_attention.trace(q, pages, segments, splits=SMALL[name].splits)
+    traced = hopper.paged_attention.trace(q, pages, segments, causal=SMALL[name].causal, splits=SMALL[name].splits)
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 

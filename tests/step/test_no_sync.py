@@ -6,18 +6,23 @@ import time
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 from jax.extend.core import jaxprs_in_params
 
 from jaxspec import LLM, SamplingParams
 from jaxspec.bench.models import engine_of, folder_of
+from jaxspec.drafters.block import BlockDrafter
 from jaxspec.drafters.draft_model import DraftModel
+from jaxspec.drafters.eagle import Eagle
 from jaxspec.drafters.ngram import NgramLookup
 from jaxspec.engine.limits import Limits
 from jaxspec.engine.programs import Shape
 from jaxspec.engine.runner import Runner
 from jaxspec.models.config import ModelConfig
+from jaxspec.models.head_config import HeadConfig
+from jaxspec.models.heads import with_borrowed
 from jaxspec.sampling.verifiers import RejectionVerifier, Verifier
 from jaxspec.step.decode import decode
 from jaxspec.step.state import Models, Setup
@@ -29,15 +34,32 @@ PROGRAMS = {
     "ngram": ("ngram", Verifier(), Shape("decode", 4, 4, depth=3)),
     "draft model": ("draft_model", Verifier(), Shape("decode", 4, 4, depth=3)),
     "rejection sampling": ("draft_model", RejectionVerifier(), Shape("decode", 4, 4, depth=3)),
+    "eagle3": ("eagle3", Verifier(), Shape("decode", 4, 4, depth=3)),
+    "dflash, packed": ("dflash", Verifier(), Shape("decode", 4, 4, depth=3)),
+    "dspark": ("dspark", RejectionVerifier(), Shape("decode", 4, 4, depth=3)),
+    "eagle3's prefill": ("eagle3", Verifier(), Shape("prefill_drafter", 2, 4)),
     "prefill": ("draft_model", Verifier(), Shape("prefill", 2, 4)),
     "drafter's prefill": ("draft_model", Verifier(), Shape("prefill_drafter", 2, 4)),
 }
 
 
 def make_runner(method, verifier, kernels, dtype=jnp.bfloat16):
-    drafter = {None: None, "ngram": NgramLookup(2, 4), "draft_model": DraftModel(CONFIG, kernels, 300)}[method]
-    weights = {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in CONFIG.weight_shapes().items()}
-    return Runner(Setup(CONFIG, drafter, verifier, kernels, 64), Models(weights, weights), LIMITS, dtype)
+    def weights(config):
+        return {name: jax.device_put(np.zeros(shape, dtype)) for name, shape in config.weight_shapes().items()}
+
+    def head(method, **options):
+        return HeadConfig(**vars(CONFIG), method=method, taps=(0, 1), target_hidden_size=64, block_size=4, **options)
+
+    drafter = {
+        None: None,
+        "ngram": NgramLookup(2, 4),
+        "draft_model": DraftModel(CONFIG, kernels, 300),
+        "eagle3": Eagle(head("eagle3"), kernels),
+        "dflash": BlockDrafter(head("dflash"), kernels, packs=True),
+        "dspark": BlockDrafter(head("dspark", markov_rank=8, sample_from_anchor=True), kernels),
+    }[method]
+    models = Models(weights(CONFIG), with_borrowed(weights(getattr(drafter, "config", CONFIG)), weights(CONFIG)))
+    return Runner(Setup(CONFIG, drafter, verifier, kernels, 64), models, LIMITS, dtype)
 
 
 def primitives(jaxpr):

@@ -27,12 +27,13 @@ MAX_SPLITS = 16
 NO_SCORE = -1e30  # finite, so that a row that has seen no key yet does not compute inf - inf
 
 
-@functools.partial(jax.jit, static_argnames=("interpret", "splits"))
+@functools.partial(jax.jit, static_argnames=("causal", "interpret", "splits"))
 def paged_attention(
     q: Float[Array, "segments width heads dim"],
     pages: KVPages,
     segments: Segments,
     *,
+    causal: bool = True,
     interpret: bool = False,
     splits: int | None = None,
 ) -> Float[Array, "segments width heads dim"]:
@@ -52,7 +53,7 @@ def paged_attention(
     grid = (*q.shape[:3], splits)
     out_dtype = q.dtype if splits == 1 else jnp.float32
     parts, log_totals = plgpu.kernel(
-        functools.partial(_attend_block, group=group, splits=splits, interpret=interpret),
+        functools.partial(_attend_block, group=group, splits=splits, causal=causal, interpret=interpret),
         out_type=(
             jax.ShapeDtypeStruct((*grid, block_rows, dim), out_dtype),
             jax.ShapeDtypeStruct((*grid, TILE), jnp.float32),
@@ -106,6 +107,7 @@ def _attend_block(
     kv_ready: Any,
     group: int,
     splits: int,
+    causal: bool,
     interpret: bool,
 ) -> None:
     segment, head, row_block, split = map(lax.axis_index, ("segment", "head", "row_block", "split"))
@@ -149,7 +151,7 @@ def _attend_block(
         row, key = _index(scores.shape, 0) + row_block * block_rows, _index(scores.shape, 1)
         # Row r belongs to the token r // group. Padding tokens see what the last real one sees.
         visible = (key + first_key(step) - start) * group <= jnp.minimum(row, count * group - 1)
-        scores = jnp.where(visible, scores, -jnp.inf)
+        scores = jnp.where(visible if causal else key < written, scores, -jnp.inf)
 
         new_top = jnp.maximum(top, scores.max(axis=1))
         decay = jnp.exp2(top - new_top)
@@ -189,7 +191,8 @@ def _add_product(total: Array, a: Array, b_smem: Any, interpret: bool) -> Array:
 
 def _swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
     tiling = (8, 128 // jnp.dtype(dtype).itemsize)
-    return plgpu.SMEM(shape, dtype, transforms=(plgpu.TilingTransform(tiling), plgpu.SwizzleTransform(128)))
+    transforms = plgpu.TilingTransform(tiling), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
 def _index(shape: tuple[int, ...], axis: int) -> Array:

@@ -13,7 +13,7 @@ MAX_GATHERED_POSITIONS = 1 << 16
 
 
 def paged_attention(
-    q: Float[Array, "segments width heads dim"], pages: KVPages, segments: Segments
+    q: Float[Array, "segments width heads dim"], pages: KVPages, segments: Segments, *, causal: bool = True
 ) -> Float[Array, "segments width heads dim"]:
     num_segments, width, heads, dim = q.shape
     _, kv_heads, _, page_size, _ = pages.shape
@@ -27,7 +27,7 @@ def paged_attention(
         v = jnp.where(written[:, None], v, 0)  # a weight of zero would not silence a NaN
         q = q.reshape(width, kv_heads, heads // kv_heads, dim)
         scores = jnp.einsum("whgd,hcd->hwgc", q, k, precision=full_precision(q), preferred_element_type=jnp.float32)
-        visible = written & (key_positions <= start + jnp.arange(width)[:, None, None])
+        visible = written & (key_positions <= start + jnp.arange(width)[:, None, None]) if causal else written
         weights = jax.nn.softmax(jnp.where(visible, scores * dim**-0.5, jnp.finfo(jnp.float32).min))
         out = jnp.einsum("hwgc,hcd->hwgd", weights.astype(v.dtype), v, precision=full_precision(v))
         return out.swapaxes(0, 1).reshape(width, heads, dim)
