@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from jaxspec.engine.batches import Decode, Prefill
 from jaxspec.engine.depth import AdaptiveDepth, FixedDepth
+from jaxspec.engine.interrupts import HeldInterrupts
 from jaxspec.engine.programs import Kind, Shape
 from jaxspec.engine.request import Request
 from jaxspec.engine.results import Counters, Results
@@ -44,25 +45,28 @@ class Engine:
         self._last_result_at = 0.0
         self._lock = threading.Lock()
         self._aborted: deque[Request] = deque()
+        self._closed = False
 
     def add(self, requests: Iterable[Request]) -> None:
-        with self._exclusive():
+        with HeldInterrupts(), self._exclusive():
             self.scheduler.waiting.extend(requests)
 
     def abort(self, requests: Iterable[Request]) -> None:
         """Safe at any moment: the garbage collector may close a dropped stream in the middle of a step."""
         self._aborted.extend(requests)
-        if self._lock.acquire(blocking=False):
-            try:
-                self._drop_aborted()
-            finally:
-                self._lock.release()
+        with HeldInterrupts():
+            if self._lock.acquire(blocking=False):
+                try:
+                    self._drop_aborted()
+                finally:
+                    self._lock.release()
 
     def step(self) -> None:
         """Tops up the steps in flight, then waits for the oldest and delivers its results."""
-        with self._exclusive():
+        with HeldInterrupts() as interrupts, self._exclusive():
             while len(self._in_flight) < self.policy.steps_in_flight and (batch := self.scheduler.schedule()):
-                self._launch(batch)
+                with interrupts.allowed():  # it may compile
+                    self._launch(batch)
             if self._in_flight:
                 self._collect(self._in_flight.popleft())
 
@@ -78,7 +82,7 @@ class Engine:
         return shapes
 
     def warm_up(self) -> None:
-        with self._exclusive():
+        with HeldInterrupts() as interrupts, self._exclusive(), interrupts.allowed():
             self.runner.warm_up(self.shapes())
 
     def paused(self) -> contextlib.AbstractContextManager:
@@ -87,6 +91,7 @@ class Engine:
 
     def close(self) -> None:
         with self._lock:
+            self._closed = True
             self._in_flight.clear()
             self.runner.close()
 
@@ -115,6 +120,8 @@ class Engine:
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[None]:
         with self._lock:
+            if self._closed:  # by another thread, while this one waited
+                raise ValueError("this LLM is closed")
             try:
                 self._drop_aborted()
                 yield
@@ -131,7 +138,7 @@ class Engine:
             self._aborted.popleft()
 
     def _start_afresh(self) -> None:
-        """Ctrl-C can land between any two lines. So trust no bookkeeping, and recompute every unfinished request."""
+        """A launch that was cut short leaves the device in doubt, so every unfinished request is recomputed."""
         old, self.scheduler = self.scheduler, self._new_scheduler()
         self.scheduler.waiting.extend(dict.fromkeys([*old.running, *old.waiting]))
         self.scheduler.num_preemptions = old.num_preemptions
