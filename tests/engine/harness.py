@@ -1,0 +1,127 @@
+"""Workloads, and ways to watch and squeeze an engine."""
+
+import itertools
+import random
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxspec import SamplingParams
+from jaxspec.engine.batches import Decode
+from jaxspec.engine.pages import PagePool
+from jaxspec.sampling.rows import NO_TOKEN
+
+MAX_LEN, PAGE, SLOTS, PAGES = 48, 4, 4, 48
+SIZES = {
+    "dtype": "float32",
+    "max_model_len": MAX_LEN,
+    "block_size": PAGE,
+    "max_num_seqs": SLOTS,
+    "num_gpu_blocks_override": PAGES,
+    "max_num_batched_tokens": 32,
+}
+SMALL_CHUNKS = {"max_num_batched_tokens": 5}
+
+
+class Job(NamedTuple):
+    tokens: tuple[int, ...]
+    max_tokens: int | None = 16
+    seed: int | None = None  # greedy without one
+    stop_ids: tuple[int, ...] = ()
+    allowed_ids: tuple[int, ...] | None = None
+
+    @property
+    def prompt(self):
+        return {"prompt_token_ids": list(self.tokens)}
+
+    @property
+    def params(self):
+        return SamplingParams(
+            temperature=0 if self.seed is None else 0.8,
+            seed=self.seed,
+            max_tokens=self.max_tokens,
+            stop_token_ids=self.stop_ids,
+            allowed_token_ids=self.allowed_ids,
+            ignore_eos=True,
+        )
+
+
+def text(length, seed=0):
+    return tuple(random.Random(seed).choices(range(250), k=length))
+
+
+def mixed_jobs():
+    """More than there are slots: shared prefixes, lengths around the pages' edges, and every way to end."""
+    sizes = [(1, 30), (7, 25), (8, 1), (9, 2), (12, 3), (17, 24), (33, None), (16, 20), (5, 28), (21, 12)]
+    return [
+        Job(text(length - i % 2) + text(i % 2, seed=i), max_tokens, i if i % 3 else None, tuple(range(i % 4 * 5)))
+        for i, (length, max_tokens) in enumerate(sizes)
+    ]
+
+
+def generate(llm, jobs):
+    return llm.generate([job.prompt for job in jobs], [job.params for job in jobs])
+
+
+def tokens_of(outputs):
+    return [output.outputs[0].token_ids for output in outputs]
+
+
+def engine_of(llm):
+    return llm._frontend.engine
+
+
+def metrics_of(llm):
+    return {m.name.partition(":")[2]: m.value if hasattr(m, "value") else m.values for m in llm.get_metrics()}
+
+
+def is_idle(llm):
+    scheduler = engine_of(llm).scheduler
+    all_free = scheduler.pool.num_free == len(scheduler.pool._users) and len(scheduler.free_slots) == SLOTS
+    return all_free and all(request.finished for request in scheduler.waiting)
+
+
+def tighten(llm):
+    """Leaves just the pages that the longest request needs. A smaller pool on the device would need new programs."""
+    engine_of(llm).scheduler.pool = PagePool(MAX_LEN // PAGE)
+    return llm
+
+
+def script_depths(llm, depths):
+    script = itertools.cycle(depths)
+    engine_of(llm).scheduler.choose_depth = lambda rows, context, usable: (next(script), rows)
+    return llm
+
+
+class Recorder:
+    """Keeps every step that an engine launches."""
+
+    def __init__(self, llm):
+        self.steps, runner = [], engine_of(llm).runner
+        launch = runner.launch
+
+        def record(batch, page_table):
+            self.steps.append((batch, launch(batch, page_table)))
+            return self.steps[-1][1]
+
+        runner.launch = record
+
+    @property
+    def decodes(self):
+        return [batch for batch, _ in self.steps if isinstance(batch, Decode)]
+
+    def rounds(self):
+        """Each row of each decoding step that ran: its request, the length before it, and its drafts."""
+        lengths = {}
+        for batch, emitted in self.steps:
+            if isinstance(batch, Decode):
+                rows = zip(batch.leases, _rows(emitted.tokens), _rows(emitted.drafts), strict=False)
+                for lease, tokens, drafts in rows:
+                    length = lengths.get(lease, lease.prefill_end + 1)
+                    lengths[lease] = length + len(tokens)
+                    if tokens:
+                        yield lease.request, length, drafts
+
+
+def _rows(array):
+    return [[token for token in row if token != NO_TOKEN] for row in np.asarray(array).tolist()]

@@ -1,0 +1,130 @@
+"""A device in plain Python. Each cache position holds the tokens that its keys and values would depend on."""
+
+import zlib
+from typing import NamedTuple
+
+from jaxspec.engine.batches import Decode, Prefill
+
+STOP, WRONG = 0, -7
+
+
+def next_token(tokens):
+    """The model. Its few tokens make different requests meet in the prefix cache."""
+    draw = zlib.crc32(bytes(tokens)) % 25
+    return STOP if draw == 0 else 1 + draw % 2
+
+
+def ending(request, tokens):
+    return "stop" if tokens[-1] in request.stop_ids else "length" if len(tokens) == request.max_length else None
+
+
+def run_alone(request):
+    tokens = request.tokens[: request.prompt_length]
+    while True:
+        tokens.append(next_token(tokens))
+        if ending(request, tokens):
+            return tokens
+
+
+class Row(NamedTuple):
+    tokens: list[int]
+    ending: str | None = None
+    drafted: bool = False
+
+
+class Device:
+    """Runs each step as it is launched, which keeps their order; only the results are late."""
+
+    def __init__(self, scheduler, random):
+        self.scheduler, self.needs, self.random = scheduler, scheduler.drafter, random
+        self.tokens, self.live = {}, {}  # by slot
+        self.target, self.drafter = {}, {}  # by page and offset
+
+    def launch(self, batch):
+        if isinstance(batch, Prefill):
+            for lease in batch.admitted:
+                self.tokens[lease.slot], self.live[lease.slot] = lease.request.tokens[: lease.prefill_end], True
+            limits = self.scheduler.limits
+            segments = sum(limits.segments_for(chunk.end - chunk.start) for chunk in batch.chunks)
+            assert 0 < segments * limits.segment_width <= limits.max_prefill_tokens
+            return [self._prefill(chunk) for chunk in batch.chunks]
+        for lease, start, end in batch.catch_up:
+            assert not self.needs.observes, "the features to catch up on are gone"
+            self._feed_drafter(lease, self.tokens[lease.slot], start, end)
+        return [self._decode(lease, batch) for lease in batch.leases]
+
+    def _prefill(self, chunk):
+        lease, start, end = chunk
+        tokens = self.tokens[lease.slot]
+        self._forward(self.target, lease, tokens[:end], start)
+        row = self._advance(lease, 1) if chunk.ends_prompt else Row([])
+        if lease.feeds_drafter:
+            self._feed_drafter(lease, tokens, start, end)
+        return row
+
+    def _decode(self, lease, batch: Decode):
+        if not self.live[lease.slot]:
+            return Row([])
+        tokens = self.tokens[lease.slot]
+        length = len(tokens)
+        usable = min(batch.depth, lease.request.max_length - length - 1)
+        assert length + usable <= batch.context
+        right, guess = self.random.choice([usable, self.random.randint(0, usable)]), list(tokens)
+        for i in range(usable):
+            guess.append(next_token(guess) if i < right else WRONG)
+        if usable and self.needs.has_cache:
+            self._propose(lease, guess, length, usable)
+        self._forward(self.target, lease, guess, length - 1)
+        row = self._advance(lease, right + 1)
+        if self.needs.observes:
+            self._feed_drafter(lease, tokens, length - 1, len(tokens) - 1)
+        return row._replace(drafted=usable > 0)
+
+    def _propose(self, lease, guess, length, usable):
+        """What a head writes from its own states is never what the target's features would give."""
+        assert lease.feeds_drafter
+        if not self.needs.observes:
+            self._feed_drafter(lease, guess, length - 2, length + usable - 1)
+        elif self.needs.looks_ahead:
+            self._feed_drafter(lease, guess[:length] + [WRONG] * usable, length - 2, length + usable - 2)
+        else:
+            self._feed_drafter(lease, guess[: length - 1] + [WRONG] * (usable + 1), length - 1, length + usable)
+
+    def _feed_drafter(self, lease, tokens, start, end):
+        ahead = self.needs.looks_ahead
+        self._forward(self.drafter, lease, tokens[: end + ahead], start, ahead, reads=lease.feeds_drafter)
+
+    def _advance(self, lease, count):
+        tokens, new = self.tokens[lease.slot], []
+        while len(new) < count and self.live[lease.slot]:
+            new.append(next_token(tokens))
+            tokens.append(new[-1])
+            self.live[lease.slot] = not ending(lease.request, tokens)
+        return Row(new, ending(lease.request, tokens))
+
+    def _forward(self, cache, lease, tokens, start, ahead=0, reads=True):
+        """Reads every position before `start`, and writes the rest. Each also depends on `ahead` later tokens."""
+        scheduler, size = self.scheduler, self.scheduler.limits.page_size
+        for position in range(0 if reads else start, len(tokens) - ahead):
+            page = int(scheduler.page_table[lease.slot, position // size])
+            assert page == lease.pages[position // size]
+            place, content = (page, position % size), tokens[: position + 1 + ahead]
+            if position < start:
+                assert cache.get(place) == content, "a stale position was read"
+            else:
+                assert [other for other in scheduler.running.values() if page in other.pages] == [lease]
+                assert page not in scheduler.pool._key_of, "a published page was written"
+                cache[place] = content if reads else None
+
+
+def deliver(scheduler, batch, rows):
+    if isinstance(batch, Prefill):
+        for chunk, row in zip(batch.chunks, rows, strict=True):
+            if chunk.lease.active:
+                chunk.lease.request.extend(row.tokens, row.ending)
+                scheduler.confirm_prefill(chunk)
+    else:
+        for lease, row in zip(batch.leases, rows, strict=True):
+            if lease.active:
+                lease.request.extend(row.tokens, row.ending)
+                scheduler.confirm_decode(lease, batch.depth, row.drafted)

@@ -1,0 +1,87 @@
+"""The depth policies against simulated costs and acceptance."""
+
+import random
+from collections import deque
+
+import pytest
+
+from jaxspec.engine.depth import LADDER, AdaptiveDepth, FixedDepth
+from jaxspec.engine.limits import Limits
+
+LIMITS = Limits(4096, 256, 2048, 64, 10**4, padding_is_cheap=True)
+CONTEXT, COMPILE_SECONDS = 500, 5.0
+
+
+def step_seconds(rows, depth):
+    """A pass is bound by memory up to 256 tokens and by arithmetic after. A draft costs a tenth of a pass."""
+    return 0.006 * (max(1, rows * (depth + 1) / 256) + 0.1 * depth)
+
+
+def fixed_speed(rows, depth, rate):
+    return rows * sum(rate**i for i in range(depth + 1)) / step_seconds(rows, depth)
+
+
+class Simulation:
+    def __init__(self, rows, compiled=LADDER, compile_seconds=COMPILE_SECONDS):
+        self.rows, self.compiled, self.random, self.late = rows, set(compiled), random.Random(0), deque()
+        self.policy = AdaptiveDepth(LADDER[-1], lambda _, k, __: k in self.compiled, LIMITS, lambda: compile_seconds)
+
+    def run(self, rate, steps=1000):
+        """Tokens per second. Times are noisy, and results arrive two steps late."""
+        tokens = seconds = 0
+        for _ in range(steps):
+            depth, rows = self.policy.choose(self.rows, CONTEXT, 100)
+            self.compiled.add(depth)
+            accepted = [next((i for i in range(depth) if self.random.random() >= rate), depth) for _ in range(rows)]
+            tokens, seconds = tokens + rows + sum(accepted), seconds + step_seconds(rows, depth)
+            self.late.append((rows, CONTEXT, depth, accepted, step_seconds(rows, depth) * self.random.gauss(1, 0.03)))
+            if len(self.late) > 2:
+                self.policy.record(*self.late.popleft())
+        return tokens / seconds
+
+
+def best_speed(rows, rate):
+    return max(fixed_speed(rows, depth, rate) for depth in range(8))
+
+
+@pytest.mark.parametrize("rows", [1, 32, 256])
+class TestAdaptiveDepth:
+    def test_a_useless_drafter_costs_under_5_percent(self, rows):
+        assert Simulation(rows).run(rate=0) >= 0.95 * fixed_speed(rows, 0, 0)
+
+    @pytest.mark.parametrize("rate", [0.3, 0.6, 0.9])
+    def test_a_good_drafter_gets_90_percent_of_the_best_fixed_depth(self, rows, rate):
+        assert Simulation(rows).run(rate) >= 0.9 * best_speed(rows, rate)
+
+    def test_it_follows_a_drafter_that_turns_good_and_then_bad(self, rows):
+        simulation = Simulation(rows)
+        for rate in (0, 0.9, 0):
+            simulation.run(rate, steps=300)
+            assert simulation.run(rate, steps=500) >= 0.9 * best_speed(rows, rate)
+
+
+@pytest.mark.parametrize("rate", [0, 0.9])
+def test_it_keeps_to_compiled_programs_while_compiling_costs_more_than_it_saves(rate):
+    simulation = Simulation(rows=1, compiled=[3])
+    simulation.run(rate, steps=500)
+    assert simulation.compiled == {3}
+
+
+def test_it_probes_among_compiled_programs():
+    simulation = Simulation(rows=1, compiled=[0, 3], compile_seconds=1e9)
+    assert simulation.run(rate=0) >= 0.95 * fixed_speed(1, 0, 0)
+    simulation.run(rate=0.9, steps=300)
+    assert (simulation.policy.depth, simulation.compiled) == (3, {0, 3})
+
+
+def test_it_compiles_a_better_depth_once_that_pays():
+    simulation = Simulation(rows=1, compiled=[3], compile_seconds=0.5)
+    simulation.run(rate=0)
+    assert simulation.run(rate=0) >= 0.95 * fixed_speed(1, 0, 0)
+
+
+@pytest.mark.parametrize(
+    ("compiled", "usable", "depth"), [(LADDER, 0, 0), (LADDER, 2, 3), (LADDER, 4, 5), ([5], 1, 5), ([], 1, 1)]
+)
+def test_a_fixed_depth_is_trimmed_but_never_below_what_a_row_can_use(compiled, usable, depth):
+    assert FixedDepth(5, lambda rows, k, context: k in compiled).choose(4, CONTEXT, usable) == (depth, 4)

@@ -1,0 +1,73 @@
+"""Sizing the pool, for an 8B model on a pretend GPU."""
+
+import math
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from jaxspec.config import EngineConfig
+from jaxspec.engine.memory import GIB, plan_limits
+from jaxspec.models.config import ModelConfig
+
+TARGET = ModelConfig(128256, 4096, 14336, 32, num_heads=32, num_kv_heads=8, head_dim=128, max_positions=131072)
+DRAFT = replace(TARGET, hidden_size=2048, intermediate_size=8192, num_layers=16, head_dim=64)
+
+
+@pytest.fixture(autouse=True)
+def no_real_card(monkeypatch):
+    monkeypatch.setattr("jaxspec.engine.memory._card_bytes", lambda device: 0)
+
+
+def plan(models=(TARGET,), depth=0, gib=80, used=0, platform="gpu", **options):
+    stats = {"bytes_limit": gib * GIB, "bytes_in_use": used * GIB}
+    device = SimpleNamespace(platform=platform, memory_stats=lambda: stats)
+    config = EngineConfig(model="any", **options)
+    return plan_limits(
+        config, models, "bfloat16", max_depth=depth, adapts_depth=False, uses_xla_attention=False, device=device
+    )
+
+
+def pool_bytes(limits, models=(TARGET,)):
+    return limits.num_pages * limits.page_size * sum(4 * m.num_layers * m.num_kv_heads * m.head_dim for m in models)
+
+
+@pytest.mark.parametrize("models", [(TARGET,), (TARGET, DRAFT)], ids=["alone", "with a drafter"])
+@pytest.mark.parametrize(("utilization", "used"), [(0.9, 0), (0.6, 0), (0.9, 20)])
+def test_the_pool_takes_most_of_what_the_weights_leave(models, utilization, used):
+    weights = sum(2 * math.prod(shape) for model in models for shape in model.weight_shapes().values())
+    left = (80 * utilization - used) * GIB - weights
+    limits = plan(models, used=used, gpu_memory_utilization=utilization)
+    assert left - 3 * GIB < pool_bytes(limits, models) < left
+
+
+def test_the_logits_of_every_draft_are_counted():
+    logits = 256 * 7 * TARGET.vocab_size * 4
+    assert pool_bytes(plan(depth=0)) - pool_bytes(plan(depth=7)) >= logits
+
+
+def test_a_cpu_takes_a_modest_pool():
+    assert pool_bytes(plan(platform="cpu", gib=512)) <= 2 * GIB
+
+
+def test_an_unstated_max_model_len_shrinks_to_the_pool(caplog):
+    limits = plan(gib=24)
+    assert limits.max_model_len == limits.num_pages * limits.page_size < TARGET.max_positions
+    assert f"max_model_len is {limits.max_model_len}" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"gib": 12}, "target's weights.*raise gpu_memory_utilization"),
+        ({"gib": 19, "models": (TARGET, DRAFT)}, "drafter's weights"),
+        ({"depth": 32, "max_num_seqs": 1024}, "for logits.*max_num_seqs"),
+        ({"gib": 24, "max_model_len": 131072}, "a cache of 131072 tokens.*lower max_model_len"),
+        ({"num_gpu_blocks_override": 10**5}, "lower num_gpu_blocks_override"),
+        ({"num_gpu_blocks_override": 1, "max_model_len": 65}, "needs 2 pages.*num_gpu_blocks_override"),
+        ({"max_model_len": 131073}, "max_model_len.*131072"),
+    ],
+)
+def test_what_cannot_fit_is_refused_with_the_option_to_change(options, message):
+    with pytest.raises(ValueError, match=message):
+        plan(**options)

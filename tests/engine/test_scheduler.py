@@ -1,0 +1,136 @@
+"""The scheduler and its pages against a simulated device, under any order of events."""
+
+import random
+from collections import Counter, deque
+
+import pytest
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+
+from jaxspec import SamplingParams
+from jaxspec.engine.limits import Limits
+from jaxspec.engine.request import Request
+from jaxspec.engine.scheduler import DrafterNeeds, Scheduler
+from tests.engine.simulation import STOP, Device, deliver, run_alone
+
+NEEDS = {
+    "no cache": DrafterNeeds(),
+    "draft model": DrafterNeeds(has_cache=True),
+    "block head": DrafterNeeds(has_cache=True, observes=True),
+    "eagle head": DrafterNeeds(has_cache=True, observes=True, looks_ahead=True),
+}
+MAX_LEN = 24
+PARAMS = SamplingParams()
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self, needs):
+        super().__init__()
+        self.needs, self.requests, self.in_flight = needs, [], deque()
+        self.depth, self.most_rows = 3, None
+
+    @initialize(
+        slots=st.sampled_from([3, 1, 32]),
+        chunk=st.sampled_from([64, 1, 5]),
+        page_size=st.sampled_from([2, 1, 4]),
+        spare_pages=st.sampled_from([0, 3, 40]),
+        caches=st.sampled_from([True, True, False]),
+        seed=st.integers(0, 1000),
+    )
+    def start(self, slots, chunk, page_size, spare_pages, caches, seed):
+        limits = Limits(MAX_LEN, slots, chunk, page_size, MAX_LEN // page_size + spare_pages)
+        self.scheduler = Scheduler(limits, self.needs, self.choose_depth, caches)
+        self.device = Device(self.scheduler, random.Random(seed))
+
+    def choose_depth(self, rows, context, usable):
+        slots = [lease for lease in self.scheduler.running.values() if self.device.live[lease.slot]]
+        for lease in slots:
+            assert usable >= lease.request.max_length - len(self.device.tokens[lease.slot]) - 1
+        return self.depth, min(rows, self.most_rows or rows)
+
+    @rule(
+        like=st.integers(0, 7),
+        shared=st.integers(0, MAX_LEN),
+        own=st.lists(st.integers(1, 2), max_size=4),
+        max_tokens=st.sampled_from([MAX_LEN, 1, 2, 3, 8]),
+        stops=st.booleans(),
+        copies=st.integers(1, 3),
+    )
+    def arrive(self, like, shared, own, max_tokens, stops, copies):
+        """A prompt begins as an earlier request's prompt and output did."""
+        earlier = run_alone(self.requests[like % len(self.requests)]) if self.requests else []
+        prompt = (earlier[:shared] + own or [1])[: MAX_LEN - 1]
+        for _ in range(copies):
+            max_length = min(MAX_LEN, len(prompt) + max_tokens)
+            self.requests.append(Request(list(prompt), PARAMS, max_length, stop_ids=frozenset([STOP] * stops)))
+            self.scheduler.waiting.append(self.requests[-1])
+
+    @rule(which=st.integers(0, 7))
+    def abort(self, which):
+        if unfinished := [request for request in self.requests if not request.finished]:
+            request = unfinished[which % len(unfinished)]
+            request.finish("abort")
+            self.scheduler.release(request)
+
+    @rule(depths=st.lists(st.sampled_from([0, 0, 1, 3, 7]), min_size=1, max_size=8), ahead=st.integers(1, 4))
+    def run(self, depths, ahead):
+        for self.depth in depths:
+            self.launch()
+            while len(self.in_flight) >= ahead:
+                self.collect()
+
+    @rule(rows=st.integers(1, 2))
+    def probe(self, rows):
+        self.depth, self.most_rows = 1, rows
+        self.launch()
+        self.most_rows = None
+
+    @rule()
+    def collect(self):
+        if self.in_flight:
+            deliver(self.scheduler, *self.in_flight.popleft())
+            self.check()
+
+    def launch(self):
+        if batch := self.scheduler.schedule():
+            self.in_flight.append((batch, self.device.launch(batch)))
+            self.check()
+
+    @invariant()
+    def check(self):
+        scheduler, leases = self.scheduler, self.scheduler.running.values()
+        for lease in leases:
+            assert len(lease.request.tokens) <= len(self.device.tokens[lease.slot]) <= lease.length_bound
+        assert sorted(scheduler.free_slots + [lease.slot for lease in leases]) == [*range(scheduler.limits.num_slots)]
+        users = Counter(page for lease in leases for page in lease.pages)
+        for page in range(scheduler.limits.num_pages):
+            assert scheduler.pool._users[page] == users[page]
+            assert scheduler.pool.is_free(page) == (users[page] == 0)
+
+    def teardown(self):
+        for _ in range(4 * MAX_LEN * len(self.requests)):
+            if all(request.finished for request in self.requests):
+                break
+            self.launch()
+            assert self.in_flight, "requests are waiting, and nothing runs"
+            self.collect()
+        for request in self.requests:
+            expected = run_alone(request)
+            assert request.finished
+            assert request.tokens == (expected[: len(request.tokens)] if request.finish_reason == "abort" else expected)
+        if self.requests:
+            assert self.scheduler.pool.num_free == self.scheduler.limits.num_pages
+
+
+@pytest.mark.parametrize("needs", NEEDS.values(), ids=NEEDS)
+def test_any_order_of_events_keeps_bounds_pages_and_outputs_right(needs):
+    seeded = settings(
+        max_examples=100,
+        stateful_step_count=30,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(lambda: Machine(needs), settings=seeded)
