@@ -36,7 +36,7 @@ class Eagle(HeadDrafter):
         so the compiler drops the rest of its last layer."""
         head, owners, width = EagleHead(self.config, weights), rows.select(segments.rows), features.shape[1]
         positions, states = segments.positions(width), head.state_from_features(features)
-        attend = PagedAttend(state.cache, segments, self.kernels)
+        attend = PagedAttend(self.config, state.cache, segments, self.kernels)
         head(owners.tokens_at(positions + 1), states, positions, attend)
 
         is_latest = (segments.counts > 0) & (segments.starts + segments.counts == owners.lengths - 1)
@@ -51,7 +51,7 @@ class Eagle(HeadDrafter):
 
         def draft(carry: tuple[Cache, Array], token: Array, offset: Array) -> tuple[tuple[Cache, Array], Array]:
             segments = rows.segments(rows.lengths + offset - 2, (offset < usable).astype(jnp.int32))
-            attend = PagedAttend(carry[0], segments, self.kernels)
+            attend = PagedAttend(self.config, carry[0], segments, self.kernels)
             output = head(token[:, None], carry[1], segments.positions(1), attend)
             return (attend.cache, head.state_from_output(output)), head.logits(output[:, 0])
 

@@ -58,10 +58,23 @@ class HeadDrafter(Drafter):
 class PagedAttend:
     """A head's attention over its pages, for one pass. Afterwards `cache` holds the pass's keys and values."""
 
-    def __init__(self, cache: Cache, segments: Segments, kernels: Kernels, causal: bool = True) -> None:
-        self.cache, self.segments, self.kernels, self.causal = cache, segments, kernels, causal
+    def __init__(self, config: HeadConfig, cache: Cache, segments: Segments, kernels: Kernels) -> None:
+        self.config, self.cache, self.segments, self.kernels = config, cache, segments, kernels
 
     def __call__(self, layer: int, q: Array, k: Array, v: Array) -> Array:
-        pages = write_pages(self.cache[layer], k, v, self.segments)
+        config, segments, causal = self.config, self.segments, not self.config.drafts_blocks
+        pages = write_pages(self.cache[layer], k, v, segments)
         self.cache = (*self.cache[:layer], pages, *self.cache[layer + 1 :])
-        return paged_attention(q, pages, self.segments, kernels=self.kernels, causal=self.causal)
+        if config.sliding_window and config.slides(layer):
+            # EAGLE's window counts the query's own position. A block's window ends before the block.
+            segments = _looking_back(segments, config.sliding_window - causal, page_size=pages.shape[3])
+            causal = causal or not config.sliding_non_causal
+        return paged_attention(q, pages, segments, kernels=self.kernels, causal=causal)
+
+
+def _looking_back(segments: Segments, reach: int, page_size: int) -> Segments:
+    """Hides the pages that begin more than `reach` positions before each segment, so a window ends on a page's edge."""
+    hidden = jnp.clip(-((reach - segments.starts) // page_size), 0, segments.starts // page_size)
+    columns = hidden[:, None] + jnp.arange(segments.page_table.shape[1])
+    page_table = segments.page_table.at[segments.rows[:, None], columns].get(mode="clip")
+    return Segments(page_table, jnp.arange(len(hidden)), segments.starts - hidden * page_size, segments.counts)

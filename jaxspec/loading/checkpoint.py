@@ -1,7 +1,8 @@
-"""Opens a Hugging Face checkpoint, and loads its weights."""
+"""Opens a checkpoint, Hugging Face's or our own, and loads its weights."""
 
 import os
-import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,13 +11,16 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxspec import checks
-from jaxspec.loading.config import parse_config
-from jaxspec.loading.files import StoredTensor, list_tensors, read_json
-from jaxspec.loading.hub import fetch_files, fetch_folder
+from jaxspec.loading.config import Json, parse_config
+from jaxspec.loading.files import StoredTensor, read_json
+from jaxspec.loading.head_kind import detect_method, may_be_head, method_in_config
+from jaxspec.loading.head_layout import match_head_tensors, with_standard_names
+from jaxspec.loading.hub import fetch_folder, fetch_subfolder
 from jaxspec.loading.layout import match_tensors
+from jaxspec.loading.native import WEIGHTS, is_native, load_native_weights, read_native
+from jaxspec.loading.weight_files import head_tensors, model_tensors
 from jaxspec.models.config import ModelConfig
-
-_SINGLE_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+from jaxspec.models.head_config import HeadConfig
 
 
 @dataclass(frozen=True)
@@ -31,26 +35,60 @@ def open_checkpoint(model: str | os.PathLike, revision: str | None = None) -> Ch
     """Fetches only the small files, so that an unsupported model is refused before its weights are downloaded."""
     folder = fetch_folder(model, revision)
     name = os.fspath(model)
-    if not (folder / "config.json").exists():
-        raise ValueError(f"{name!r} has no config.json; use a model in Hugging Face's safetensors format (not GGUF)")
-    raw = read_json(folder / "config.json")
+    if _is_head(name, folder):
+        raise ValueError(f"{name!r} is a drafter's head, which cannot run alone; pass it as speculative_config's model")
+    return open_model(name, folder)
+
+
+def open_model(name: str, folder: Path) -> Checkpoint:
+    if is_native(folder):
+        return Checkpoint(name, folder, *read_native(folder))
+    raw = read_config(name, folder)
     generation = read_json(path) if (path := folder / "generation_config.json").exists() else {}
-    try:
+    with refusing(name):
         return Checkpoint(name, folder, parse_config(raw), _end_token_ids(raw) | _end_token_ids(generation))
-    except ValueError as error:
-        raise ValueError(f"cannot run {name!r}: {error}") from None
 
 
 def load_weights(checkpoint: Checkpoint, dtype: DTypeLike) -> dict[str, jax.Array]:
     """The weights that `checkpoint.config.weight_shapes()` names, on the default device."""
-    stored = _stored_tensors(checkpoint)
-    try:
-        parts = match_tensors(checkpoint.config, stored)
-    except ValueError as error:
-        raise ValueError(f"cannot run {checkpoint.name!r}: {error}") from None
+    name, folder, config = checkpoint.name, checkpoint.folder, checkpoint.config
+    if is_native(folder):
+        fetch_subfolder(name, folder, WEIGHTS)
+        return load_native_weights(folder, config, dtype)
+    stored = head_tensors(name, folder) if isinstance(config, HeadConfig) else model_tensors(name, folder)
+    with refusing(name):
+        if not isinstance(config, HeadConfig):
+            parts = match_tensors(config, stored)
+        elif stored:
+            parts = match_head_tensors(config, with_standard_names(stored))
+        else:
+            raise ValueError("it has neither model.safetensors nor pytorch_model.bin")
     # The embedding and the head go first, so that their temporary copies are gone before memory fills up.
-    order = sorted(parts, key=lambda name: name.startswith("layers."))
-    return {name: _load_joined(parts[name], dtype) for name in order}
+    order = sorted(parts, key=lambda weight: weight.startswith("layers."))
+    return {weight: _load_joined(parts[weight], np.int32 if weight == "token_ids" else dtype) for weight in order}
+
+
+def read_config(name: str, folder: Path) -> Json:
+    if not (folder / "config.json").exists():
+        raise ValueError(f"{name!r} has no config.json; use a model in Hugging Face's safetensors format (not GGUF)")
+    return read_json(folder / "config.json")
+
+
+@contextmanager
+def refusing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"cannot run {name!r}: {error}") from None
+
+
+def _is_head(name: str, folder: Path) -> bool:
+    if is_native(folder):
+        return isinstance(read_native(folder)[0], HeadConfig)
+    raw = read_config(name, folder)
+    if method_in_config(raw) is not None:
+        return True
+    return may_be_head(raw) and detect_method(raw, with_standard_names(head_tensors(name, folder))) is not None
 
 
 def _load_joined(parts: list[StoredTensor], dtype: DTypeLike) -> jax.Array:
@@ -59,32 +97,6 @@ def _load_joined(parts: list[StoredTensor], dtype: DTypeLike) -> jax.Array:
     return jax.device_put(joined).block_until_ready()  # or host copies would queue up behind the transfers
 
 
-def _end_token_ids(raw: dict) -> frozenset[int]:
+def _end_token_ids(raw: Json) -> frozenset[int]:
     ids = raw.get("eos_token_id")
     return frozenset(() if ids is None else checks.token_ids("eos_token_id", ids if isinstance(ids, list) else [ids]))
-
-
-def _stored_tensors(checkpoint: Checkpoint) -> dict[str, StoredTensor]:
-    filenames = _weight_files(checkpoint.folder)
-    fetch_files(checkpoint.name, checkpoint.folder, filenames)
-    tensors: dict[str, StoredTensor] = {}
-    for filename in filenames:
-        if not (checkpoint.folder / filename).is_file():
-            advice = "convert pickle (.bin) or GGUF weights first" if filename == _SINGLE_FILE else "download it again"
-            raise ValueError(f"{checkpoint.name!r} has no {filename}; {advice}")
-        for tensor in list_tensors(checkpoint.folder / filename):
-            if tensors.setdefault(tensor.name, tensor) is not tensor:
-                raise ValueError(f"{checkpoint.name!r} holds tensor {tensor.name!r} in two shards; download it again")
-    return tensors
-
-
-def _weight_files(folder: Path) -> list[str]:
-    if (folder / _SINGLE_FILE).exists() or not (folder / _INDEX).exists():
-        return [_SINGLE_FILE]
-    weight_map = read_json(folder / _INDEX).get("weight_map")
-    if not isinstance(weight_map, dict):
-        checks.refuse(f"weight_map in {folder / _INDEX}", "an object", weight_map)
-    for filename in weight_map.values():
-        if not isinstance(filename, str) or not re.fullmatch(r"[\w .+-]{1,200}\.safetensors", filename, re.ASCII):
-            checks.refuse(f"each shard in {folder / _INDEX}", "a .safetensors file in the same folder", filename)
-    return sorted(set(weight_map.values()))

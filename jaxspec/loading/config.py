@@ -41,21 +41,21 @@ def parse_config(raw: Json) -> ModelConfig:
     if raw.get("quantization_config") or raw.get("quantization"):
         raise ValueError("quantized checkpoints (quantization_config) are not supported; use the unquantized model")
 
-    hidden_size, num_heads = _size(raw, "hidden_size"), _size(raw, "num_attention_heads")
-    num_kv_heads = _size(raw, "num_key_value_heads", default=num_heads)
+    hidden_size, num_heads = size(raw, "hidden_size"), size(raw, "num_attention_heads")
+    num_kv_heads = size(raw, "num_key_value_heads", default=num_heads)
     if num_heads % num_kv_heads:
         checks.refuse("num_key_value_heads", f"a divisor of num_attention_heads ({num_heads})", num_kv_heads)
-    head_dim = _size(raw, "head_dim", default=hidden_size // num_heads)
+    head_dim = size(raw, "head_dim", default=hidden_size // num_heads)
     if head_dim % 2:
         checks.refuse("head_dim", "even", head_dim)
 
-    rope, max_positions = _rope_parameters(raw), _size(raw, "max_position_embeddings")
+    rope, max_positions = _rope_parameters(raw), size(raw, "max_position_embeddings")
     scaling = _rope_scaling(rope, max_positions)
-    attention_bias = family in ("llama", "qwen3") and _flag(raw, "attention_bias")
+    attention_bias = family in ("llama", "qwen3") and flag(raw, "attention_bias")
     config = ModelConfig(
-        vocab_size=_size(raw, "vocab_size"),
+        vocab_size=size(raw, "vocab_size"),
         hidden_size=hidden_size,
-        intermediate_size=_size(raw, "intermediate_size"),
+        intermediate_size=size(raw, "intermediate_size"),
         num_layers=checks.integer("num_hidden_layers", raw.get("num_hidden_layers"), 1, _MAX_LAYERS),
         num_heads=num_heads,
         num_kv_heads=num_kv_heads,
@@ -64,13 +64,13 @@ def parse_config(raw: Json) -> ModelConfig:
         rms_norm_eps=checks.number("rms_norm_eps", raw["rms_norm_eps"], 0, 1, exclude_low=True),
         rope_theta=checks.number("rope_theta", rope["rope_theta"], 1, 1e30, exclude_low=True),
         rope_scaling=scaling,
-        tie_embeddings=_flag(raw, "tie_word_embeddings"),
+        tie_embeddings=flag(raw, "tie_word_embeddings"),
         qk_norm=family == "qwen3",
         qkv_bias=attention_bias or family == "qwen2",
         out_bias=attention_bias,
-        mlp_bias=family == "llama" and _flag(raw, "mlp_bias"),
+        mlp_bias=family == "llama" and flag(raw, "mlp_bias"),
     )
-    if _slides(raw, family, config.num_layers) and (window := _size(raw, "sliding_window")) < config.max_positions:
+    if _slides(raw, family, config.num_layers) and (window := size(raw, "sliding_window")) < config.max_positions:
         raise ValueError(
             f"sliding-window attention is not supported, and sliding_window ({window}) is shorter than the context "
             f"({config.max_positions}); to run within the window, lower max_position_embeddings in a copy of the model"
@@ -94,7 +94,7 @@ def _slides(raw: Json, family: str, num_layers: int) -> bool:
         checks.choice("each of layer_types", layer_type, ["full_attention", "sliding_attention"])
     if family == "llama" or raw["sliding_window"] is None:
         return False
-    if family != "mistral" and not _flag(raw, "use_sliding_window"):
+    if family != "mistral" and not flag(raw, "use_sliding_window"):
         return False
     if layer_types:
         return "sliding_attention" in layer_types
@@ -126,7 +126,7 @@ def _rope_scaling(rope: Json, max_positions: int) -> RopeScaling | None:
         return None
     if kind == "linear":
         return LinearScaling(_positive(rope, "factor"))
-    original = _size(rope, "original_max_position_embeddings", default=max_positions)
+    original = size(rope, "original_max_position_embeddings", default=max_positions)
     if kind == "yarn":
         return _yarn_scaling(rope, _positive(rope, "factor", default=max_positions / original), original)
     low, high = _positive(rope, "low_freq_factor"), _positive(rope, "high_freq_factor")
@@ -165,7 +165,7 @@ def _stretched(max_positions: int, scaling: RopeScaling | None) -> int:
     return max_positions
 
 
-def _size(raw: Json, key: str, default: int | None = None) -> int:
+def size(raw: Json, key: str, default: int | None = None) -> int:
     return checks.integer(key, default if raw.get(key) is None else raw[key], 1, _MAX_SIZE)
 
 
@@ -173,5 +173,5 @@ def _positive(raw: Json, key: str, default: float | None = None) -> float:
     return checks.number(key, default if raw.get(key) is None else raw[key], 1e-6, 1e6)
 
 
-def _flag(raw: Json, key: str) -> bool:
+def flag(raw: Json, key: str) -> bool:
     return raw.get(key) is not None and checks.boolean(key, raw[key])

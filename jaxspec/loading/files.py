@@ -1,8 +1,9 @@
 """Readers of a checkpoint's files. Whatever a file holds, each gives a result or a ValueError that names it."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,23 +13,25 @@ from safetensors import SafetensorError, safe_open
 
 
 class StoredTensor(NamedTuple):
-    path: Path
     name: str
-    dtype: str
+    dtype: str  # as safetensors spells it
     shape: tuple[int, ...]
-
-    def read(self) -> np.ndarray:
-        # The pages of a mapped file count as our memory until it is closed, so it is opened for one tensor only.
-        with _reading(self.path), safe_open(self.path, framework="numpy") as file:
-            return file.get_tensor(self.name)
+    read: Callable[[], np.ndarray]
 
 
 def list_tensors(path: Path) -> list[StoredTensor]:
     """Reads only the header of a safetensors file."""
+
+    def read(name: str) -> np.ndarray:
+        # The pages of a mapped file count as our memory until it is closed, so it is opened for one tensor only.
+        with _reading(path), safe_open(path, framework="numpy") as file:
+            return file.get_tensor(name)
+
     with _reading(path), safe_open(path, framework="numpy") as file:
         headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118  # not iterable
         return [
-            StoredTensor(path, name, entry.get_dtype(), tuple(entry.get_shape())) for name, entry in headers.items()
+            StoredTensor(name, entry.get_dtype(), tuple(entry.get_shape()), partial(read, name))
+            for name, entry in headers.items()
         ]
 
 

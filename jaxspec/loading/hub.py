@@ -14,6 +14,7 @@ from jaxspec.loading.files import one_line
 
 SMALL_FILES = [
     "config.json",
+    "jaxspec.json",
     "generation_config.json",
     "model.safetensors.index.json",
     "tokenizer.json",
@@ -53,6 +54,12 @@ def fetch_files(model: str, folder: Path, filenames: Iterable[str]) -> None:
             hf_hub_download(model, filename, revision=commit)
 
 
+def fetch_subfolder(model: str, folder: Path, subfolder: str) -> None:
+    if folder != _as_folder(model):
+        with _explaining_failure(model, folder.name):
+            snapshot_download(model, revision=folder.name, allow_patterns=[f"{subfolder}/*"])
+
+
 def _as_folder(name: str) -> Path:
     return Path(os.path.expanduser(name))  # noqa: PTH111  # Path.expanduser raises on an unknown user
 
@@ -64,7 +71,7 @@ def _download_small_files(model: str, revision: str | None) -> str:
         # The hub's client falls back on the cache for some failures only, and not for a pinned commit.
         with suppress(errors.LocalEntryNotFoundError):
             cached = snapshot_download(model, revision=revision, allow_patterns=SMALL_FILES, local_files_only=True)
-            if Path(cached, "config.json").exists():
+            if Path(cached, "config.json").exists() or Path(cached, "jaxspec.json").exists():
                 return cached
         raise
 

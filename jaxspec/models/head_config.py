@@ -17,6 +17,8 @@ class HeadConfig(ModelConfig):
     draft_vocab_size: int | None = None  # a reduced vocabulary, whose ids in the target's are the weight `token_ids`
     has_embedding: bool = False  # if not, it borrows the target's; likewise the LM head
     has_lm_head: bool = False
+    sliding_layers: tuple[int, ...] | None = None  # these look back only as far as `sliding_window`
+    sliding_window: int | None = None
 
     # EAGLE and EAGLE-3
     has_fc: bool = True
@@ -31,6 +33,7 @@ class HeadConfig(ModelConfig):
     mask_token_id: int = 0
     sample_from_anchor: bool = False  # row j of a block predicts the position after its own, so row 0 counts
     markov_rank: int = 0
+    sliding_non_causal: bool = False  # if not, a row of a block sees no later row in a sliding layer
 
     @property
     def drafts_blocks(self) -> bool:
@@ -40,6 +43,9 @@ class HeadConfig(ModelConfig):
     def max_depth(self) -> int | None:
         """A block head does badly with a block larger than it was trained on."""
         return self.block_size - (not self.sample_from_anchor) if self.drafts_blocks else None
+
+    def slides(self, layer: int) -> bool:
+        return layer in (self.sliding_layers or ())
 
     def weight_shapes(self) -> dict[str, tuple[int, ...]]:
         """Only what the head holds itself, not what it borrows."""

@@ -1,0 +1,121 @@
+"""Writes a head in the layout of the `speculators` package, which vLLM reads."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+from jaxspec.loading.config import Json
+from jaxspec.loading.head_layout import head_layout
+from jaxspec.loading.weight_files import SINGLE_FILE
+from jaxspec.models.config import LinearScaling, Llama3Scaling, YarnScaling
+from jaxspec.models.head_config import HeadConfig
+from jaxspec.models.layers import Weights
+
+_ARCHITECTURES = {"eagle3": "Eagle3DraftModel", "dflash": "DFlashDraftModel"}
+_EAGLE_DEPTH = 3  # what vLLM drafts unless told otherwise
+
+
+def export_speculators(
+    folder: Path, config: HeadConfig, weights: Weights, *, target_name: str, target_architecture: str
+) -> None:
+    """`weights` include what the head borrows. No tap may be the target's final state, which the layout cannot name."""
+    _check_expressible(config)
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(_tensors(config, weights), folder / SINGLE_FILE, metadata={"format": "pt"})
+    proposal = {"proposal_type": "greedy", "speculative_tokens": config.max_depth or _EAGLE_DEPTH}
+    raw = {
+        "architectures": [_ARCHITECTURES[config.method]],
+        "speculators_model_type": config.method,
+        "speculators_config": {
+            "algorithm": config.method,
+            "default_proposal_method": "greedy",
+            "proposal_methods": [proposal],
+            "verifier": {"name_or_path": target_name, "architectures": [target_architecture]},
+        },
+        "dtype": weights["fc.weight"].dtype.name,
+        "draft_vocab_size": config.draft_vocab_size or config.vocab_size,
+        "transformer_layer_config": _layer_config(config),
+    }
+    (folder / "config.json").write_text(json.dumps(raw | _method_options(config), indent=2) + "\n")
+
+
+def _check_expressible(config: HeadConfig) -> None:
+    obstacles = {
+        f"the method {config.method!r}": config.method not in _ARCHITECTURES,
+        "a hidden size other than the target's": config.hidden_size != config.target_hidden_size,
+        "an fc that is missing or has a bias": config.fc_bias or not config.has_fc,
+        "biases on only some attention projections": config.qkv_bias != config.out_bias,
+        "MLP biases beside query and key norms": config.mlp_bias and config.qk_norm,
+        "DFlash without query and key norms": config.drafts_blocks and not config.qk_norm,
+        "DFlash with its own embedding": config.drafts_blocks and config.has_embedding,
+        "DFlash with its own LM head over the whole vocabulary": (
+            config.drafts_blocks and config.has_lm_head and config.draft_vocab_size is None
+        ),
+    }
+    for obstacle, applies in obstacles.items():
+        if applies:
+            raise ValueError(f"cannot export this head: the speculators layout has no place for {obstacle}")
+
+
+def _tensors(config: HeadConfig, weights: Weights) -> dict[str, np.ndarray]:
+    layout = head_layout(config)
+    if not config.drafts_blocks:  # an EAGLE-3 head is expected to bring its LM head, even if it is the target's
+        layout["head.weight"] = {"lm_head.weight": weights["head.weight"].shape}
+    tensors = {}
+    for name, parts in layout.items():
+        ends = np.cumsum([shape[0] for shape in parts.values()])
+        tensors |= dict(zip(parts, np.split(np.ascontiguousarray(weights[name]), ends[:-1]), strict=True))
+    if config.draft_vocab_size is not None:
+        ids = np.asarray(weights["token_ids"], np.int64)
+        if (np.diff(ids) <= 0).any():
+            raise ValueError("cannot export this head: its token_ids do not ascend")
+        tensors |= {"d2t": ids - np.arange(len(ids)), "t2d": np.isin(np.arange(config.vocab_size), ids)}
+    return tensors
+
+
+def _method_options(config: HeadConfig) -> Json:
+    if config.drafts_blocks:
+        return {
+            "aux_hidden_state_layer_ids": config.taps,
+            "block_size": config.block_size,
+            "mask_token_id": config.mask_token_id,
+            "sample_from_anchor": config.sample_from_anchor,
+            "sliding_window_non_causal": config.sliding_non_causal,
+        }
+    norms = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
+    return {"eagle_aux_hidden_state_layer_ids": config.taps} | {name: getattr(config, name) for name in norms}
+
+
+def _layer_config(config: HeadConfig) -> Json:
+    return {
+        "model_type": "qwen3" if config.qk_norm else "llama",
+        "vocab_size": config.vocab_size,
+        "hidden_size": config.hidden_size,
+        "intermediate_size": config.intermediate_size,
+        "num_hidden_layers": config.num_layers,
+        "num_attention_heads": config.num_heads,
+        "num_key_value_heads": config.num_kv_heads,
+        "head_dim": config.head_dim,
+        "hidden_act": "silu",
+        "max_position_embeddings": config.max_positions,
+        "rms_norm_eps": config.rms_norm_eps,
+        "rope_parameters": {"rope_theta": config.rope_theta} | _rope_scaling(config),
+        "attention_bias": config.qkv_bias,
+        "mlp_bias": config.mlp_bias,
+        "tie_word_embeddings": False,
+        "use_sliding_window": bool(config.sliding_layers),
+        "sliding_window": config.sliding_window,
+        "layer_types": [
+            "sliding_attention" if config.slides(i) else "full_attention" for i in range(config.num_layers)
+        ],
+    }
+
+
+def _rope_scaling(config: HeadConfig) -> Json:
+    if config.rope_scaling is None:
+        return {"rope_type": "default"}
+    kind = {LinearScaling: "linear", Llama3Scaling: "llama3", YarnScaling: "yarn"}[type(config.rope_scaling)]
+    renamed = {"original_max_positions": "original_max_position_embeddings"}
+    return {"rope_type": kind} | {renamed.get(key, key): value for key, value in vars(config.rope_scaling).items()}

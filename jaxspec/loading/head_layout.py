@@ -1,0 +1,73 @@
+"""Which tensors of a published head make up each of our weights."""
+
+import re
+
+import numpy as np
+
+from jaxspec.loading.files import StoredTensor
+from jaxspec.loading.layout import Layout, Tensors, layout_of, match_layout
+from jaxspec.models.head_config import HeadConfig
+
+_MODULES = {
+    "embed": "embed_tokens",
+    "head": "lm_head",
+    "markov_embed": "markov_head.markov_w1",
+    "markov_head": "markov_head.markov_w2",
+}
+_VOCABULARY = ("d2t", "t2d")
+# Copies of the target's weights for training, and DSpark's estimate of its own acceptance. None affects a draft.
+_UNUSED = (
+    "verifier_lm_head.weight",
+    "verifier_norm.weight",
+    "confidence_head.proj.weight",
+    "confidence_head.proj.bias",
+)
+
+
+def with_standard_names(stored: Tensors) -> dict[str, StoredTensor]:
+    tensors: dict[str, StoredTensor] = {}
+    for name, tensor in stored.items():
+        standard = re.sub(r"^midlayer\.", "layers.0.", name.removeprefix("model."))
+        if tensors.setdefault(standard, tensor) is not tensor:
+            raise ValueError(f"the weights hold both {name!r} and {tensors[standard].name!r}")
+    return tensors
+
+
+def head_layout(config: HeadConfig) -> Layout:
+    """Of all weights but `token_ids`, which is stored as `d2t` and `t2d`."""
+    modules = _MODULES | ({"hidden_norm": "layers.0.hidden_norm"} if config.method == "eagle3" else {})
+    return {name: parts for name, parts in layout_of(config, modules).items() if name != "token_ids"}
+
+
+def match_head_tensors(config: HeadConfig, tensors: Tensors) -> dict[str, list[StoredTensor]]:
+    """Checks everything about a head's tensors but the values of its weights."""
+    layout = head_layout(config)
+    if config.has_fc and "fc.weight" in tensors:
+        found, expected = tensors["fc.weight"].shape, layout["fc.weight"]["fc.weight"]
+        if found[1:] != expected[1:]:
+            raise ValueError(
+                f"its fc has shape {found}, but the target's states at {list(config.taps)} call for {expected}; "
+                "check that it was trained for this target, or name its layers in eagle_aux_hidden_state_layer_ids"
+            )
+    matched = match_layout(layout, {name: t for name, t in tensors.items() if name not in _VOCABULARY + _UNUSED})
+    ids = _token_ids(config, tensors)
+    if config.draft_vocab_size is not None:
+        matched["token_ids"] = [StoredTensor("d2t", "I32", ids.shape, lambda: ids)]
+    return matched
+
+
+def _token_ids(config: HeadConfig, tensors: Tensors) -> np.ndarray:
+    ids = np.arange(config.draft_vocab_size or config.vocab_size)
+    if offsets := tensors.get("d2t"):
+        if offsets.dtype not in ("I32", "I64") or offsets.shape != ids.shape:
+            raise ValueError(f"'d2t' must hold {len(ids)} integers, not {offsets.dtype} of shape {offsets.shape}")
+        ids = ids + offsets.read()
+    elif config.draft_vocab_size is not None:
+        raise ValueError("the weights lack 'd2t', which draft_vocab_size calls for")
+    if ids.min() < 0 or ids.max() >= config.vocab_size or (np.diff(ids) <= 0).any():
+        raise ValueError("'d2t' does not hold offsets to ascending ids in the target's vocabulary")
+    if mask := tensors.get("t2d"):
+        is_mask = mask.dtype == "BOOL" and mask.shape == (config.vocab_size,)
+        if not is_mask or not np.array_equal(np.flatnonzero(mask.read()), ids):
+            raise ValueError("'t2d' is not a mask of the target's tokens that 'd2t' keeps")
+    return ids.astype(np.int32)
