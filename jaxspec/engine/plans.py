@@ -86,6 +86,7 @@ def blank_slots(rows: int, length: int) -> Slots:
         biases=zeros(np.float32, MAX_LISTED_TOKENS),
         allowed_ids=no_tokens(MAX_LISTED_TOKENS),
         stop_ids=no_tokens(MAX_STOP_IDS),
+        barred_ids=no_tokens(MAX_STOP_IDS),
         wants_logprobs=zeros(bool),
         synthetic_rates=zeros(np.float32, MAX_DEPTH),
         **{name: zeros(np.float32) for name in floats},
@@ -115,6 +116,7 @@ def _write_settings(settings: Any, row: int, lease: Lease, vocab_size: int) -> N
     for name, value in values.items():
         getattr(settings, name)[row] = value
     _fill(settings.stop_ids[row], list(request.stop_ids))
+    _fill(settings.barred_ids[row], list(request.barred_ids))
     _fill(settings.synthetic_rates[row], list(request.synthetic_rates[:MAX_DEPTH]))
     if params.allowed_token_ids:
         _fill(settings.allowed_ids[row], list(params.allowed_token_ids))

@@ -18,6 +18,7 @@ class Request:
     noise_key: int = 0  # 64 bits
     stop_ids: frozenset[int] = frozenset()  # the user's, and the model's unless `ignore_eos`
     prediction: list[int] = field(default_factory=list)
+    barred_ids: frozenset[int] = frozenset()  # below `min_tokens`: the user's stop ids, and always the model's
     synthetic_rates: tuple[float, ...] = ()
     wants_prompt_logprobs: bool = False
     detokenizer: Detokenizer | None = None  # only if the text is needed before the end

@@ -7,6 +7,8 @@ from jaxspec.sampling.rows import NO_TOKEN, Rows
 
 Logits = Float[Array, "rows width vocab"]
 
+LARGEST_LOGIT = 1e33  # still finite in float32 after the lowest temperature
+
 
 def wants_adjusting(rows: Rows) -> Bool[Array, "rows"]:
     s = rows.settings
@@ -28,8 +30,9 @@ def adjust(logits: Logits, drafts: Int[Array, "rows depth"], rows: Rows) -> Logi
 
     banned = per_row(s.allowed_ids[:, 0] != NO_TOKEN) & (tally(s.allowed_ids) == 0)
     too_early = rows.next_positions(width) < s.min_length[:, None]
-    banned |= too_early[..., None] & (tally(s.stop_ids) > 0)
+    banned |= too_early[..., None] & (tally(s.barred_ids) > 0)
     logits = logits + tally(s.bias_ids, s.biases)
+    banned |= logits == -jnp.inf
 
     # Counted afresh from the tokens at every step, so a rejected draft leaves no trace.
     history = rows.history
@@ -44,4 +47,4 @@ def adjust(logits: Logits, drafts: Int[Array, "rows depth"], rows: Rows) -> Logi
     logits = jnp.where(logits > 0, logits / penalty, logits * penalty)
     logits -= per_row(s.frequency_penalty) * counts
     logits -= per_row(s.presence_penalty) * (counts > 0)
-    return jnp.where(banned, -jnp.inf, logits)
+    return jnp.where(banned, -jnp.inf, jnp.clip(logits, -LARGEST_LOGIT, LARGEST_LOGIT))
