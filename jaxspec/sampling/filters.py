@@ -28,7 +28,7 @@ def apply_filters(logits: Logits, rows: Rows) -> Logits:
     def top_p_floor(floor: Threshold) -> Threshold:
         mass = jnp.where(logits >= floor, jnp.exp(logits - top), 0)
         needed = s.top_p[:, None, None] * mass.sum(axis=-1, keepdims=True)
-        return jnp.minimum(top, _highest_threshold(logits, mass, needed))
+        return _highest_threshold(logits, mass, jnp.maximum(needed, 1))  # the top token's mass; top_p may round to 0
 
     after_min_p = top + jnp.log(s.min_p)[:, None, None]
     after_top_k = raised(after_min_p, s.top_k > 0, lambda: _highest_threshold(logits, 1, s.top_k[:, None, None]))
