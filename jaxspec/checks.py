@@ -8,19 +8,32 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NoReturn
 
 
+class _Brief(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        return "a huge integer" if x.bit_length() > 256 else super().repr_int(x, level)  # Python may not print it
+
+
+_brief = _Brief().repr
+
+
 def refuse(field: str, allowed: str, value: object) -> NoReturn:
-    huge = isinstance(value, int) and value.bit_length() > 256  # Python may refuse to print it
-    raise ValueError(f"{field} must be {allowed}, not {'a huge integer' if huge else reprlib.repr(value)}")
+    raise ValueError(f"{field} must be {allowed}, not {_brief(value)}")
+
+
+def plain(value: Any) -> Any:
+    """A NumPy scalar as the Python value that it stands for."""
+    return value.item() if getattr(value, "ndim", None) == 0 else value
 
 
 def integer(field: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
-        bounds = f" from {low} to {high}" if high < math.inf else f" of at least {low}" if low > -math.inf else ""
-        refuse(field, f"an integer{bounds}", value)
+        at_least = f" of at least {low}" if low > -math.inf else ""
+        refuse(field, f"an integer from {low} to {_brief(high)}" if high < math.inf else f"an integer{at_least}", value)
     return int(value)
 
 
 def number(field: str, value: Any, low: float, high: float, *, exclude_low: bool = False) -> float:
+    value = plain(value)  # NumPy would round the bounds to the value's own precision
     is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not (is_real and low <= value <= high) or (exclude_low and value == low):
         refuse(field, f"a number {f'above {low:g} and up' if exclude_low else f'from {low:g}'} to {high:g}", value)
@@ -28,9 +41,9 @@ def number(field: str, value: Any, low: float, high: float, *, exclude_low: bool
 
 
 def boolean(field: str, value: Any) -> bool:
-    if not isinstance(value, bool):
+    if not isinstance(plain(value), bool):
         refuse(field, "True or False", value)
-    return value
+    return bool(value)
 
 
 def text(field: str, value: Any) -> str:

@@ -50,7 +50,7 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         for flag in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "detokenize"):
-            checks.boolean(flag, getattr(self, flag))
+            setattr(self, flag, checks.boolean(flag, getattr(self, flag)))
         for count in ("logprobs", "prompt_logprobs"):
             if getattr(self, count) is not None:
                 setattr(self, count, checks.integer(count, getattr(self, count), 0, MAX_LOGPROBS))
@@ -66,7 +66,7 @@ class SamplingParams:
 
     def clone(self) -> Self:
         """A checked copy, which later changes to this object do not reach."""
-        return dataclasses.replace(self)
+        return type(self)(**vars(self))  # an attribute that is no option is refused too
 
     def _check_randomness(self) -> None:
         self.n = checks.integer("n", self.n, 1, MAX_SAMPLES)
@@ -82,7 +82,6 @@ class SamplingParams:
     def _check_adjustments(self) -> None:
         self.presence_penalty = checks.number("presence_penalty", self.presence_penalty, -2, 2)
         self.frequency_penalty = checks.number("frequency_penalty", self.frequency_penalty, -2, 2)
-        # Beyond these bounds a penalised logit could overflow float32.
         self.repetition_penalty = checks.number("repetition_penalty", self.repetition_penalty, 1e-20, 1e20)
         if self.allowed_token_ids is not None:
             allowed = checks.token_ids("allowed_token_ids", self.allowed_token_ids, most=MAX_LISTED_TOKENS)
@@ -90,14 +89,8 @@ class SamplingParams:
         if self.logit_bias is not None:
             if not isinstance(self.logit_bias, Mapping):
                 checks.refuse("logit_bias", "a dict from token id to bias", self.logit_bias)
-            # JSON has only strings for keys.
-            keys = [int(key) if isinstance(key, str) and key.isdecimal() else key for key in self.logit_bias]
-            ids = checks.token_ids("logit_bias", keys, most=MAX_LISTED_TOKENS)
-            biases = [
-                bias if bias == -math.inf else checks.number("each bias in logit_bias", bias, -1e30, 1e30)
-                for bias in self.logit_bias.values()
-            ]
-            self.logit_bias = dict(zip(ids, biases, strict=True))
+            ids = checks.token_ids("logit_bias", map(_read_key, self.logit_bias), most=MAX_LISTED_TOKENS)
+            self.logit_bias = dict(zip(ids, map(_check_bias, self.logit_bias.values()), strict=True))
 
     def _check_stops(self) -> None:
         if self.max_tokens is not None:
@@ -111,3 +104,13 @@ class SamplingParams:
             checks.refuse("stop", "free of empty strings", self.stop)
         if self.stop and not self.detokenize:
             checks.refuse("detokenize", "True when there are stop strings", self.detokenize)
+
+
+def _read_key(key: Any) -> Any:
+    """JSON has only strings for keys."""
+    return int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
+
+
+def _check_bias(bias: Any) -> float:
+    bans = isinstance(checks.plain(bias), float) and bias == -math.inf
+    return -math.inf if bans else checks.number("each bias in logit_bias", bias, -1e30, 1e30)
