@@ -27,7 +27,7 @@ from tests.tiny import VOCAB, write_model, write_tokenizer
 
 # Each fits one prefill pass whole, output included. They share a beginning, and part at and beside a page's edge.
 JOBS = [Job(text(shared) + text(3, seed=shared), 27 - shared, seed=shared % 2 or None) for shared in (8, 9, 11, 12)]
-JOBS[0] = JOBS[0]._replace(seed=5, allowed_ids=(1, 2, 3))  # it repeats itself, so that a lookup has drafts too
+JOBS += [job._replace(seed=5, allowed_ids=(1, 2, 3)) for job in JOBS[:3]]  # repetitive, so that a lookup has drafts
 
 
 @pytest.mark.parametrize("event", ["chunks", "cache hits", "preemption", "depth 0", "hits after depth 0"])
