@@ -109,7 +109,7 @@ class Scheduler:
             request.num_cached_tokens = hit
         return lease
 
-    def _schedule_decode(self) -> Decode | None:
+    def _schedule_decode(self) -> Prefill | Decode | None:
         ready = [lease for lease in self.running.values() if lease.room > 0]
         if not ready:
             return None
