@@ -7,7 +7,9 @@ import typer
 
 from jaxspec.cli import bench
 from jaxspec.cli.batch import batch
+from jaxspec.cli.convert import convert
 from jaxspec.cli.generate import generate
+from jaxspec.cli.train import train_drafter
 from jaxspec.text.terminal import printable
 
 COULD_NOT_START = 2
@@ -22,6 +24,8 @@ app = typer.Typer(
 app.command()(generate)
 app.command()(batch)
 app.add_typer(bench.app, name="bench")
+app.command()(convert)
+app.command()(train_drafter)
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -80,19 +80,17 @@ def save_native(
         if name not in weights or weights[name].shape != shape:
             raise ValueError(f"the config asks for a weight {name!r} of shape {shape}, and there is none")
     with store.new_folder(folder) as staging:
-        manifest = {"config": config_to_json(config), "end_token_ids": sorted(end_token_ids)}
+        manifest = {"config": _to_json(config), "end_token_ids": sorted(end_token_ids)}
         store.write_manifest(staging / MANIFEST, FORMAT_VERSION, manifest)
         store.write_arrays(staging / WEIGHTS, {name: weights[name] for name in shapes})
         if tokenizer_folder is not None:
             _copy_tokenizer(tokenizer_folder, staging)
 
 
-def config_to_json(config: Any) -> dict[str, Any]:
+def _to_json(config: Any) -> dict[str, Any]:
     kind = next(name for name, cls in _KINDS.items() if type(config) is cls)
-    return {"kind": kind} | {
-        name: config_to_json(value) if dataclasses.is_dataclass(value) else list(value) if name == "taps" else value
-        for name, value in vars(config).items()
-    }
+    fields = vars(config).items()
+    return {"kind": kind} | {name: _to_json(x) if dataclasses.is_dataclass(x) else x for name, x in fields}
 
 
 def _from_json(owner: str, raw: Any, kinds: tuple[str, ...]) -> Any:
@@ -112,8 +110,8 @@ def _checked(field: dataclasses.Field, value: Any) -> Any:
         return None
     if name == "rope_scaling":
         return _from_json(name, value, ("linear", "llama3", "yarn"))
-    if name == "taps":
-        return tuple(checks.integer("each tap", tap, 0) for tap in checks.items(name, value, "layers", _MAX_LAYERS))
+    if field.type in (tuple[int, ...], tuple[int, ...] | None):
+        return tuple(checks.integer(f"each of {name}", x, 0) for x in checks.items(name, value, "layers", _MAX_LAYERS))
     if typing.get_origin(field.type) is typing.Literal:
         return checks.choice(name, value, typing.get_args(field.type))
     if field.type is bool:
@@ -130,6 +128,8 @@ def _check_consistent(config: ModelConfig) -> None:
         checks.refuse("head_dim", "even", config.head_dim)
     checks.number("rope_theta", config.rope_theta, 1, 1e30, exclude_low=True)
     if isinstance(config, HeadConfig):
+        if config.sliding_layers:
+            checks.integer("sliding_window", config.sliding_window, 1)
         checks.integer("the number of taps", len(config.taps), 1)
         if config.drafts_blocks:
             checks.integer("block_size", config.block_size, 1 if config.sample_from_anchor else 2)

@@ -1,0 +1,1 @@
+"""Trains an EAGLE-3 or DFlash head on a target's own answers."""

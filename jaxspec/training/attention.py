@@ -1,0 +1,53 @@
+"""Attention without pages, which can be differentiated."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxspec_kernels.linear import full_precision
+
+Heads = Float[Array, "rows tokens heads dim"]
+
+
+def earlier_columns(columns: Array, positions: Array, width: int) -> Bool[Array, "rows tokens width"]:
+    """For tokens at these columns and positions, which columns of the row come before them in their own sequence."""
+    distance = columns[..., None] - jnp.arange(width)
+    return (distance > 0) & (distance <= positions[..., None])
+
+
+def attend_causally(q: Heads, k: Heads, v: Heads, positions: Int[Array, "rows width"]) -> Heads:
+    rows, width, kv_heads, dim = k.shape
+    visible = earlier_columns(jnp.arange(width), positions, width) | jnp.eye(width, dtype=bool)
+    scores = product("rqhgd,rkhd->rhgqk", q.reshape(rows, width, kv_heads, -1, dim), k)
+    weights = attention_weights(scores, visible[:, None, None], v)
+    return product("rhgqk,rkhd->rqhgd", weights, v).astype(q.dtype).reshape(q.shape)
+
+
+def attend_from_anchors(
+    q: Heads,
+    context: tuple[Heads, Heads],
+    sees_context: Bool[Array, "rows anchors width"],
+    own: tuple[Array, Array],
+    sees_own: Bool[Array, "rows anchors own"],
+) -> Heads:
+    """Each anchor's queries see part of the row, and keys and values that are the anchor's own, under one softmax.
+
+    `q` holds each anchor's queries in turn. `own` is `[rows, anchors, own, kv_heads, dim]`.
+    """
+    rows, anchors, _, kv_heads, dim = own[0].shape
+    grouped = q.reshape(rows, anchors, q.shape[1] // anchors, kv_heads, -1, dim)
+    scores = product("raqhgd,rkhd->rhaqgk", grouped, context[0]), product("raqhgd,rakhd->rhaqgk", grouped, own[0])
+    visible = jnp.concatenate([sees_context, sees_own], axis=-1)[:, None, :, None, None]
+    weights = attention_weights(jnp.concatenate(scores, axis=-1), visible, own[1])
+    on_context, on_own = jnp.split(weights, [sees_context.shape[-1]], axis=-1)
+    mixed = product("rhaqgk,rkhd->raqhgd", on_context, context[1]) + product("rhaqgk,rakhd->raqhgd", on_own, own[1])
+    return mixed.astype(q.dtype).reshape(q.shape)
+
+
+def attention_weights(scores: Array, visible: Array, values: Array) -> Array:
+    scaled = scores * values.shape[-1] ** -0.5
+    return jax.nn.softmax(jnp.where(visible, scaled, jnp.finfo(jnp.float32).min)).astype(values.dtype)
+
+
+def product(subscripts: str, a: Array, b: Array) -> Array:
+    return jnp.einsum(subscripts, a, b, precision=full_precision(a), preferred_element_type=jnp.float32)

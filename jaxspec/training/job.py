@@ -1,0 +1,129 @@
+"""A training run from start to end: answer the prompts, train, predict, save."""
+
+import hashlib
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from rich.console import Console
+from rich.progress import Progress
+
+from jaxspec import checks
+from jaxspec.batch.fingerprint import model_fingerprint
+from jaxspec.batch.progress import say
+from jaxspec.config import EngineConfig
+from jaxspec.engine.build import start_jax
+from jaxspec.loading.checkpoint import Checkpoint, load_weights, open_checkpoint
+from jaxspec.loading.convert import check_exportable, save_speculators
+from jaxspec.loading.native import save_native
+from jaxspec.loading.store import check_vacant
+from jaxspec.outputs import SpeculativeMetrics
+from jaxspec.training.acceptance import write_held_out
+from jaxspec.training.answers import collect_answers
+from jaxspec.training.examples import Answer
+from jaxspec.training.new_head import finished_weights, head_config
+from jaxspec.training.optimizer import TrainState
+from jaxspec.training.prompts import read_prompts
+from jaxspec.training.run_folder import RunFolder
+from jaxspec.training.settings import Settings
+from jaxspec.training.trainer import Trainer
+
+REPORTS = 8
+SAVE_SECONDS = 120
+MAX_HELD_OUT_SHARE = 0.2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    engine: EngineConfig
+    prompts: Path
+    output: Path
+    settings: Settings
+    max_tokens: int = 256
+    chat: bool = False
+    column: str | None = None
+    export: Path | None = None
+
+
+def train_drafter(job: Job) -> SpeculativeMetrics:
+    """Returns what the engine should measure on the held-out prompts."""
+    target = _checked_target(job)
+    prompts = read_prompts(job.prompts, job.column, job.chat, job.engine.model)
+    answer_settings = {
+        "model": model_fingerprint(job.engine.model) or f"{target.name}@{target.folder.name}",
+        "prompts": hashlib.sha256("".join(prompts).encode()).hexdigest()[:16],
+        "max_tokens": job.max_tokens,
+    } | {name: getattr(job.engine, name) for name in ("tokenizer", "dtype", "max_model_len")}
+    output = job.output.resolve()
+    run = RunFolder(output.with_name(f"{output.name}.training"), job.settings)
+
+    with run.opened(answer_settings):
+        answers = collect_answers(run.answers, job.engine, list(prompts.values()), job.max_tokens)
+        training, held_out = _split(answers, job.settings)
+        on_cpu = start_jax(job.engine.gpu_memory_utilization).platform == "cpu"
+        dtype = job.engine.dtype if job.engine.dtype != "auto" else "float32" if on_cpu else "bfloat16"
+        trainer = Trainer(target.config, load_weights(target, dtype), job.settings, training, held_out)
+        tokens = sum(len(answer.token_ids) for answer in training)
+        say(f"Training on {len(training):,} answers with {tokens:,} tokens; {len(held_out):,} more are held out.")
+        state = _train(trainer, run)
+
+        prediction, weights = trainer.predict(state), finished_weights(state, trainer.frozen)
+        write_held_out(run.path / "held_out.json", held_out, {output.name: prediction})
+        save_native(job.output, trainer.config, weights)
+        if job.export is not None:
+            save_speculators(job.export, trainer.config, weights, target)
+    say(f"Wrote {job.output}: {_describe(prediction)}. {run.path} is needed only to train again.")
+    return prediction
+
+
+def _checked_target(job: Job) -> Checkpoint:
+    """Refuses now what would otherwise fail after hours."""
+    checks.integer("--max-tokens", job.max_tokens, 2, 2**28)
+    if job.engine.load_format == "dummy":
+        raise ValueError("a head cannot be trained for random weights; leave --load-format out")
+    check_vacant(job.output)
+    target = open_checkpoint(job.engine.model, job.engine.revision)
+    head = head_config(target.config, job.settings)
+    if job.export is not None:
+        if job.export.resolve() == job.output.resolve():
+            raise ValueError("--export-speculators needs a folder other than --output")
+        check_vacant(job.export)
+        check_exportable(head, target.config)
+    return target
+
+
+def _split(answers: list[Answer], settings: Settings) -> tuple[list[Answer], list[Answer]]:
+    if len(answers) < 2:
+        raise ValueError("fewer than two prompts got an answer of more than one token; does the model need --chat?")
+    shuffled = [answers[index] for index in np.random.default_rng(settings.seed).permutation(len(answers))]
+    count = max(1, min(settings.held_out, int(MAX_HELD_OUT_SHARE * len(answers))))
+    return shuffled[count:], shuffled[:count]
+
+
+def _train(trainer: Trainer, run: RunFolder) -> TrainState:
+    state, total = run.load_state(trainer.initial_state()), trainer.num_steps
+    if first := int(state.step):
+        say(f"Resuming after step {first:,}.")
+    console, losses, next_save = Console(stderr=True), [], time.monotonic() + SAVE_SECONDS
+    try:
+        with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+            for step in bar.track(range(first + 1, total + 1), total, completed=first, description="Training"):
+                state, loss = trainer.step(state)
+                losses.append(loss)
+                if step * REPORTS % total < REPORTS:
+                    say(f"Step {step:,} of {total:,}: loss {np.mean(losses):.3f}, {_describe(trainer.predict(state))}")
+                    losses.clear()
+                if (now := time.monotonic()) >= next_save:
+                    run.save_state(state)
+                    next_save = now + max(SAVE_SECONDS, 20 * (time.monotonic() - now))  # a large head is slow to save
+    except KeyboardInterrupt:
+        run.save_state(state)
+        raise
+    run.save_state(state)
+    return state
+
+
+def _describe(prediction: SpeculativeMetrics) -> str:
+    depth = len(prediction.acceptance_histogram) - 1
+    return f"{prediction.mean_acceptance_length:.2f} held-out tokens/step at depth {depth}"

@@ -1,0 +1,60 @@
+"""A new head for a target: its shape, its vocabulary, and what it starts from."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxspec import checks
+from jaxspec.models.config import ModelConfig
+from jaxspec.models.head_config import HeadConfig
+from jaxspec.models.layers import Weights
+from jaxspec.training.optimizer import TrainState, initial_weights
+from jaxspec.training.settings import Settings
+
+
+def head_config(target: ModelConfig, settings: Settings) -> HeadConfig:
+    """Layers of the target's own shape and RoPE."""
+    layers, is_reduced = target.num_layers, settings.draft_vocab_size < target.vocab_size
+    taps = settings.taps or ((2, layers // 2, layers - 3) if layers >= 8 else (layers // 4, layers // 2, layers - 1))
+    fields: dict[str, Any] = vars(target) | dict.fromkeys(("tie_embeddings", "qkv_bias", "out_bias", "mlp_bias"), False)
+    if settings.method == "eagle3":
+        # The taps' sizes differ by orders of magnitude, and the fed-back state would grow with each draft.
+        fields |= {"num_layers": settings.layers or 1, "qk_norm": False, "fc_norm": True, "norm_output": True}
+    else:
+        fields |= {"num_layers": settings.layers or 3, "qk_norm": True, "block_size": settings.num_drafts + 1}
+        fields["mask_token_id"] = target.vocab_size - 1  # any will do, since only a block's first token is real
+    return HeadConfig(
+        **fields,
+        method="eagle3" if settings.method == "eagle3" else "dflash",
+        taps=tuple(checks.integer("each --tap", tap, 0, layers) for tap in taps),
+        target_hidden_size=target.hidden_size,
+        draft_vocab_size=settings.draft_vocab_size if is_reduced else None,
+        has_lm_head=is_reduced or settings.method == "eagle3",
+    )
+
+
+def frozen_weights(config: HeadConfig, target: Weights, answer_tokens: np.ndarray) -> Weights:
+    """The target's embedding, and the rows of its LM head for the draft vocabulary: the most frequent tokens."""
+    embed = target["embed.weight"]
+    head = target.get("head.weight", embed)
+    if config.draft_vocab_size is None:
+        return {"embed.weight": embed, "head.weight": head}
+    # Ties go to low ids, which tokenizers give to common tokens.
+    by_frequency = np.argsort(-np.bincount(answer_tokens, minlength=config.vocab_size), kind="stable")
+    ids = np.sort(by_frequency[: config.draft_vocab_size]).astype(np.int32)
+    return {"embed.weight": embed} | jax.device_put({"head.weight": np.asarray(head)[ids], "token_ids": ids})
+
+
+def initial_state(config: HeadConfig, target: Weights, frozen: Weights, seed: int) -> TrainState:
+    """The head starts by reading its output as the target does."""
+    weights = initial_weights(config, seed)
+    copied = {"norm.weight": target["norm.weight"], "head.weight": frozen["head.weight"]}
+    copies = {name: np.asarray(weight).astype(np.float32) for name, weight in copied.items() if name in weights}
+    return TrainState.start(weights | copies)
+
+
+def finished_weights(state: TrainState, frozen: Weights) -> Weights:
+    """All that the head drafts with, borrowed weights included, in the type that it was trained in."""
+    dtype = frozen["embed.weight"].dtype
+    return frozen | jax.device_put({name: np.asarray(weight).astype(dtype) for name, weight in state.weights.items()})

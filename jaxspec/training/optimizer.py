@@ -1,0 +1,59 @@
+"""AdamW on float32 weights, with a state of plain named arrays that stays readable whatever optax does."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+from jaxtyping import Array
+
+from jaxspec.models.config import ModelConfig
+from jaxspec.models.layers import Weights
+
+WARM_UP = 0.04
+MAX_GRADIENT_NORM = 1.0
+WEIGHT_DECAY = 0.1
+
+
+class TrainState(NamedTuple):
+    step: Any
+    weights: dict[str, Any]
+    mean: dict[str, Any]
+    variance: dict[str, Any]
+
+    @classmethod
+    def start(cls, weights: dict[str, np.ndarray]) -> "TrainState":
+        zeros = {name: np.zeros_like(weight) for name, weight in weights.items()}
+        return cls(np.zeros((), np.int32), weights, zeros, zeros)
+
+
+def initial_weights(config: ModelConfig, seed: int) -> dict[str, np.ndarray]:
+    """Drawn with NumPy, which compiles nothing. Layers start by adding little to the residual stream."""
+    rng = np.random.default_rng(seed)
+
+    def draw(name: str, shape: tuple[int, ...]) -> np.ndarray:
+        if len(shape) == 1:
+            return np.full(shape, "norm" in name, np.float32)
+        gain = 0.1 if name.endswith(("out.weight", "down.weight")) else 0.5
+        return rng.standard_normal(shape, np.float32) * (gain / math.sqrt(shape[1]))
+
+    return {name: draw(name, shape) for name, shape in config.weight_shapes().items() if name != "token_ids"}
+
+
+def learning_rate(peak: float, progress: float) -> np.float32:
+    """Up, then down to nothing as `progress` goes from 0 to 1. It is data, so that a clock can drive it too."""
+    return np.float32(peak * np.interp(progress, [0, WARM_UP, 1], [0, 1, 0]))
+
+
+def descend(state: TrainState, loss_of: Callable[[Weights], Array], rate: Array) -> tuple[TrainState, Array]:
+    loss, gradients = jax.value_and_grad(loss_of)(state.weights)
+    gradients, _ = optax.clip_by_global_norm(MAX_GRADIENT_NORM).update(gradients, optax.EmptyState())
+    moments = optax.ScaleByAdamState(state.step, state.mean, state.variance)
+    directions, moments = optax.scale_by_adam(b2=0.95).update(gradients, moments)
+
+    def update(weight: Array, direction: Array) -> Array:
+        return weight - rate * (direction + WEIGHT_DECAY * weight if weight.ndim == 2 else direction)
+
+    return TrainState(moments.count, jax.tree.map(update, state.weights, directions), moments.mu, moments.nu), loss

@@ -1,0 +1,94 @@
+"""The folder from which a training run resumes.
+
+    answers.json     the version, and what the answers depend on
+    answers.jsonl    the target's answers
+    step-N/          state.json (the version and the settings), and arrays/ (the weights and Adam's moments, in Orbax)
+
+Later releases must resume from it: a new setting needs a default that keeps the old behaviour.
+"""
+
+import dataclasses
+import fcntl
+import json
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxspec import checks
+from jaxspec.loading import store
+from jaxspec.training.optimizer import TrainState
+from jaxspec.training.settings import Settings
+
+FORMAT_VERSION = 1
+_PARTS = ("weights", "mean", "variance")
+
+
+class RunFolder:
+    def __init__(self, path: Path, settings: Settings) -> None:
+        self.path, self.answers, self._settings = path, path / "answers.jsonl", dataclasses.asdict(settings)
+
+    @contextmanager
+    def opened(self, answer_settings: Mapping[str, Any]) -> Iterator[None]:
+        """Starts the folder, or checks that it is this run's, and keeps other processes out of it."""
+        manifest = self.path / "answers.json"
+        if not manifest.exists():
+            with store.new_folder(self.path) as staging:
+                store.write_manifest(staging / manifest.name, FORMAT_VERSION, {"settings": answer_settings})
+        with self.answers.open("a") as lock:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise ValueError(f"another process is training in {self.path}") from None
+            _check_unchanged(manifest, answer_settings, {}, f"remove {self.path} to start again")
+            if saved := self._saved_steps():
+                advice = f"remove {self.path / 'step-*'} to train anew on the same answers"
+                _check_unchanged(saved[-1] / "state.json", self._settings, dataclasses.asdict(Settings()), advice)
+            for leftover in self.path.glob(".step-*.partial"):
+                shutil.rmtree(leftover)
+            try:
+                yield
+            finally:
+                if not self.answers.stat().st_size and not self._saved_steps():  # nothing to resume from
+                    shutil.rmtree(self.path)
+
+    def load_state(self, initial: TrainState) -> TrainState:
+        """The last state saved, or else `initial`."""
+        if not (saved := self._saved_steps()):
+            return initial
+        arrays = store.read_arrays(saved[-1] / "arrays", {name: x.shape for name, x in _flatten(initial).items()})
+        parts = ({name: arrays[f"{part}.{name}"] for name in initial.weights} for part in _PARTS)
+        return TrainState(np.array(_step_of(saved[-1]), np.int32), *parts)
+
+    def save_state(self, state: TrainState) -> None:
+        older, folder = self._saved_steps(), self.path / f"step-{int(state.step)}"
+        if folder in older:
+            return
+        with store.new_folder(folder) as staging:
+            store.write_manifest(staging / "state.json", FORMAT_VERSION, {"settings": self._settings})
+            store.write_arrays(staging / "arrays", _flatten(state))
+        for outdated in older:
+            shutil.rmtree(outdated)
+
+    def _saved_steps(self) -> list[Path]:
+        return sorted((path for path in self.path.glob("step-*") if path.name[5:].isdecimal()), key=_step_of)
+
+
+def _step_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("step-"))
+
+
+def _flatten(state: TrainState) -> dict[str, Any]:
+    return {f"{part}.{name}": array for part in _PARTS for name, array in getattr(state, part).items()}
+
+
+def _check_unchanged(manifest: Path, settings: Mapping[str, Any], defaults: dict[str, Any], advice: str) -> None:
+    stored = store.read_manifest(manifest, FORMAT_VERSION).get("settings")
+    if not isinstance(stored, dict):
+        checks.refuse(f"settings in {manifest}", "an object", stored)
+    for name, value in json.loads(json.dumps(settings)).items():
+        if (before := (defaults | stored).get(name)) != value:
+            raise ValueError(f"cannot resume: {name} was {before!r} and is now {value!r}; change it back, or {advice}")
