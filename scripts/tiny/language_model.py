@@ -1,0 +1,58 @@
+"""The programs for the target and the draft model: a step of training, and greedy writing in bulk."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+from jaxtyping import Array, Bool, Int
+
+from jaxspec.models.config import ModelConfig
+from jaxspec.models.layers import Weights
+from jaxspec.training.attention import attend_causally, attention_weights, product
+from jaxspec.training.optimizer import TrainState, descend
+from jaxspec.training.target import hidden_states
+from jaxspec_kernels.linear import linear
+
+Tokens = Int[Array, "rows width"]
+
+
+@functools.partial(jax.jit, static_argnames="config")
+def model_step(config: ModelConfig, state: TrainState, windows: Array, rate: Array) -> tuple[TrainState, Array]:
+    tokens, labels = windows[:, :-1], windows[:, 1:]
+    positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+
+    def loss_of(weights: Weights) -> Array:
+        # The embedding's gradient is a long sum, which bfloat16 would round away.
+        cast = {name: x if name == "embed.weight" else x.astype(jnp.bfloat16) for name, x in weights.items()}
+        states = hidden_states(config, cast, tokens, positions, lambda _, q, k, v: attend_causally(q, k, v, positions))
+        logits = linear(states[-1], cast["head.weight"], jnp.float32)
+        return optax.softmax_cross_entropy(logits, jax.nn.one_hot(labels, config.vocab_size)).mean()
+
+    return descend(state, loss_of, rate)
+
+
+@functools.partial(jax.jit, static_argnames="config")
+def write_greedily(config: ModelConfig, weights: Weights, source: Tokens, is_given: Bool[Array, "width"]) -> Tokens:
+    """Keeps the given columns of `source`, and writes the others. Unlike the engine, it needs no work by the host."""
+    rows, width = source.shape
+
+    def extend(carry: tuple[list, Array], column: tuple[Array, Array, Array]) -> tuple[tuple[list, Array], Array]:
+        (cache, guess), (position, given, keep) = carry, column
+        token = jnp.where(keep, given, guess)
+
+        def attend(layer: int, q: Array, *new: Array) -> Array:
+            keys, values = cache[layer] = [
+                lax.dynamic_update_slice_in_dim(old, x.swapaxes(1, 2), position, axis=2)
+                for old, x in zip(cache[layer], new, strict=True)
+            ]
+            shares = attention_weights(product("rhd,rhkd->rhk", q[:, 0], keys), jnp.arange(width) <= position, values)
+            return product("rhk,rhkd->rhd", shares, values).astype(q.dtype)[:, None]
+
+        final = hidden_states(config, weights, token[:, None], jnp.full((rows, 1), position), attend)[-1]
+        return (cache, linear(final[:, 0], weights["head.weight"], jnp.float32).argmax(axis=-1)), token
+
+    blank = jnp.zeros((rows, config.num_kv_heads, width, config.head_dim), weights["norm.weight"].dtype)
+    start = [[blank, blank] for _ in range(config.num_layers)], source[:, 0]
+    return lax.scan(extend, start, (jnp.arange(width), source.T, is_given))[1].T

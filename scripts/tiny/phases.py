@@ -1,0 +1,170 @@
+"""The phases of making the family. Each reads what it needs from the output folder, and saves its result at once."""
+
+import math
+import shutil
+import tempfile
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+from tokenizers import Tokenizer
+
+from jaxspec.loading.native import load_native_weights, save_native
+from jaxspec.models.heads import with_borrowed
+from jaxspec.models.layers import Weights
+from jaxspec.training import new_head
+from jaxspec.training.acceptance import replay_rounds, write_held_out
+from jaxspec.training.examples import Answer, Examples, pack, random_anchors
+from jaxspec.training.optimizer import TrainState, initial_weights, learning_rate
+from tiny import corpus
+from tiny.clock import Clock
+from tiny.compiler import compile_ahead, num_anchors
+from tiny.recipe import ANSWER_TOKENS, HEADS, PEAK_RATES, PROMPT_TOKENS, RUN, TIME_SHARES, VOCAB_SIZE, Recipe
+
+MAX_REPEATED_SHARE = 0.2
+REPORTS = 5
+
+
+class Family:
+    def __init__(self, out: Path, recipe: Recipe, clock: Clock, phases: list[str]) -> None:
+        self.out, self.recipe, self.clock, self.phases = out, recipe, clock, phases
+        self.programs, self.rng = compile_ahead(recipe, phases), np.random.default_rng(0)
+        timed = [*phases, "texts"] if HEADS.keys() & phases else phases
+        self.shares = {name: share for name, share in TIME_SHARES.items() if name in timed}
+
+        training, held_out = corpus.read_sources()
+        training = training[:: recipe.file_stride]
+        if "target" in phases:
+            self.tokenizer = corpus.train_tokenizer(training, VOCAB_SIZE)
+        else:
+            self.tokenizer = Tokenizer.from_file(str(out / "target" / "tokenizer.json"))
+        self.tokens, self.held_out = corpus.encode(self.tokenizer, training), corpus.encode(self.tokenizer, held_out)
+        clock.say(
+            f"{len(training)} files with {len(self.tokens):,} tokens, and {len(held_out)} held out "
+            f"with {len(self.held_out):,}; on {jax.devices()[0].device_kind}"
+        )
+
+    def make(self) -> None:
+        for phase in self.phases:
+            if phase == "held_out":
+                self.predict_held_out()
+            elif phase in HEADS:
+                self.train_head(phase)
+            else:
+                self.train_model(phase)
+        size = sum(path.stat().st_size for path in self.out.rglob("*") if path.is_file())
+        self.clock.say(f"done: {size / 1e6:.1f} MB")
+
+    def train_model(self, name: str) -> None:
+        program, (rows, width) = self.programs[name].result(), self.recipe.model_batch
+
+        def step(state: TrainState, rate: np.float32, tokens: np.ndarray = self.tokens) -> tuple[TrainState, Any]:
+            return program(state, corpus.random_windows(tokens, rows, width + 1, self.rng), rate)
+
+        state = self._train(name, TrainState.start(initial_weights(self.recipe.config(name), seed=0)), step)
+        self._save(name, {key: np.asarray(weight).astype(jnp.bfloat16) for key, weight in state.weights.items()})
+        loss = np.mean([float(step(state, np.float32(0), self.held_out)[1]) for _ in range(16)])
+        self.clock.say(f"{name}: saved; held-out loss {loss:.3f}")
+
+    def train_head(self, name: str) -> None:
+        config, target, texts = self.recipe.head(name), self._load("target", jnp.bfloat16), self.texts
+        program, run_target = self.programs[name].result(), self.programs["states"].result()
+        rows, width = self.recipe.head_batch
+        positions = np.tile(np.arange(width, dtype=np.int32), (rows, 1))
+        # EAGLE-3 is told each token, so it learns from any text. A block has to foresee the target's own choices.
+        is_taught = ~_is_source(width) if config.drafts_blocks else positions > 0
+        remaining = np.where(is_taught, RUN - 1 - positions % RUN, 0)
+        frozen = new_head.frozen_weights(config, target, texts.ravel())
+
+        def step(state: TrainState, rate: np.float32) -> tuple[TrainState, Any]:
+            examples = Examples(
+                texts[self.rng.integers(len(texts), size=rows)], positions, remaining, width - positions
+            )
+            anchors = random_anchors(examples, num_anchors(config, width), self.rng)
+            return program(state, frozen, examples, run_target(target, examples.tokens, positions), anchors, rate)
+
+        state = self._train(name, new_head.initial_state(config, target, frozen, seed=0), step)
+        self._save(name, new_head.finished_weights(state, frozen))
+
+    @cached_property
+    def texts(self) -> np.ndarray:
+        """What the heads learn from. Source breaks into the target's own text, which would otherwise end in loops."""
+        program, target = self.programs["texts"].result(), self._load("target", jnp.bfloat16)
+        rows, width = self.recipe.text_rows, self.recipe.head_batch[1]
+        batches = [
+            np.asarray(program(target, corpus.random_windows(self.tokens, rows, width, self.rng), _is_source(width)))
+            for _ in self.clock.pace(self.recipe.steps["texts"], self._time_share("texts"))
+        ]
+        self.clock.say(f"texts: {len(batches) * rows * width:,} tokens")
+        return np.concatenate(batches)
+
+    def predict_held_out(self) -> None:
+        """Small models soon loop, which flatters any drafter. So answers are short, and repetitive ones are dropped."""
+        target, width = self._load("target", jnp.float32), PROMPT_TOKENS + ANSWER_TOKENS
+        windows = corpus.random_windows(self.held_out, self.recipe.candidates, width, np.random.default_rng(0))
+        texts = np.asarray(self.programs["held_out texts"].result()(target, windows, np.arange(width) < PROMPT_TOKENS))
+        answers = [Answer(text[:PROMPT_TOKENS], text[PROMPT_TOKENS:], ANSWER_TOKENS) for text in texts.tolist()]
+        repeats = np.array([corpus.repeated_share(answer.prompt_token_ids, answer.token_ids) for answer in answers])
+        unfit = np.maximum(repeats, MAX_REPEATED_SHARE) + (texts == corpus.END_ID).any(axis=1)
+        kept = np.argsort(unfit, kind="stable")[: self.recipe.held_out]
+        self.clock.say(
+            f"held out: repeated 4-grams are {repeats.mean():.0%} of all {len(answers)} answers, and "
+            f"{repeats[kept].mean():.0%} of the {len(kept)} kept; {np.sum(unfit == MAX_REPEATED_SHARE)} qualified"
+        )
+
+        examples, predictions = pack(answers, width), {}  # one answer a row, in order
+        states = self.programs["held_out states"].result()(target, examples.tokens, examples.positions)
+        anchors = np.tile(np.arange(PROMPT_TOKENS, width, dtype=np.int32), (len(answers), 1))
+        for name, settings in HEADS.items():
+            own = self._load(name, jnp.float32)
+            borrowed = ("embed.weight", "head.weight", "token_ids")
+            frozen = {key: weight for key, weight in with_borrowed(own, target).items() if key in borrowed}
+            own.pop("token_ids", None)
+            right = np.asarray(self.programs[f"held_out {name}"].result()(own, frozen, examples, states, anchors))
+            remaining = examples.remaining[:, PROMPT_TOKENS:]
+            predictions[name] = replay_rounds(right[kept], remaining[kept], settings.num_drafts)
+            self.clock.say(
+                f"{name}, depth {settings.num_drafts}: {predictions[name].mean_acceptance_length:.3f} tokens/step on "
+                f"those kept, {replay_rounds(right, remaining, settings.num_drafts).mean_acceptance_length:.3f} on all"
+            )
+        write_held_out(self.out / "held_out.json", [answers[index] for index in kept], predictions)
+
+    def _train(self, name: str, state: TrainState, step: Callable[..., tuple[TrainState, Any]]) -> TrainState:
+        losses: list[Any] = []
+        reports = 0
+        for progress in self.clock.pace(self.recipe.steps[name], self._time_share(name)):
+            state, loss = step(state, learning_rate(PEAK_RATES[name], progress))
+            losses.append(loss)
+            # Waiting for the step before this one keeps the device busy and the clock true.
+            if not math.isfinite(losses[-2:][0]):
+                raise FloatingPointError(f"{name} diverged at step {len(losses)}")
+            if progress >= reports / REPORTS:
+                self.clock.say(f"{name}: step {len(losses)}, loss {np.mean(jax.device_get(losses[-20:])):.3f}")
+                reports += 1
+        self.clock.say(f"{name}: ended at step {len(losses)}, loss {np.mean(jax.device_get(losses[-20:])):.3f}")
+        return state
+
+    def _time_share(self, name: str) -> float:
+        """Of the time that is left, so that a phase that is early or late moves the later ones evenly."""
+        total = sum(self.shares.values())
+        return self.shares.pop(name) / total
+
+    def _load(self, name: str, dtype: DTypeLike) -> Weights:
+        return load_native_weights(self.out / name, self.recipe.config(name), dtype)
+
+    def _save(self, name: str, weights: dict[str, Any]) -> None:
+        shutil.rmtree(self.out / name, ignore_errors=True)
+        with tempfile.TemporaryDirectory() as scratch:
+            if name not in HEADS:
+                corpus.write_tokenizer(Path(scratch), self.tokenizer)
+            config, ends = self.recipe.config(name), frozenset({corpus.END_ID})
+            save_native(self.out / name, config, weights, end_token_ids=ends, tokenizer_folder=Path(scratch))
+
+
+def _is_source(width: int) -> np.ndarray:
+    return np.arange(width) // RUN % 2 == 0

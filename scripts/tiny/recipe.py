@@ -1,0 +1,75 @@
+"""The family's shapes, and how long each part trains."""
+
+from dataclasses import dataclass, replace
+
+from jaxspec.models.config import ModelConfig
+from jaxspec.models.head_config import HeadConfig
+from jaxspec.training.new_head import head_config
+from jaxspec.training.settings import Settings
+
+VOCAB_SIZE = 1024
+HEADS = {
+    "eagle3": Settings(method="eagle3", depth=3, draft_vocab_size=896),
+    "dflash": Settings(method="dflash", depth=7, layers=3),
+}
+TRAINING_DEPTHS = {"eagle3": 4, "dflash": 7}
+PEAK_RATES = {"target": 2e-3, "draft": 4e-3, "eagle3": 3e-3, "dflash": 2e-3}
+TIME_SHARES = {"target": 28, "draft": 8, "texts": 12, "eagle3": 32, "dflash": 26}
+
+RUN = 64  # the heads' texts alternate between this many tokens of source and of the target's own
+PROMPT_TOKENS, ANSWER_TOKENS = 64, 32
+
+
+@dataclass(frozen=True)
+class Recipe:
+    target: ModelConfig
+    draft: ModelConfig
+    file_stride: int  # a rehearsal reads only some of the files
+    steps: dict[str, int]
+    model_batch: tuple[int, int]  # rows and width
+    head_batch: tuple[int, int]
+    text_rows: int  # written at once
+    candidates: int  # held-out prompts, before those whose answers repeat are dropped
+    held_out: int
+
+    def head(self, name: str) -> HeadConfig:
+        return head_config(self.target, HEADS[name])
+
+    def config(self, name: str) -> ModelConfig:
+        return self.head(name) if name in HEADS else getattr(self, name)
+
+
+_TARGET = ModelConfig(
+    vocab_size=VOCAB_SIZE,
+    hidden_size=256,
+    intermediate_size=768,
+    num_layers=6,
+    num_heads=4,
+    num_kv_heads=4,
+    head_dim=64,
+    max_positions=1024,
+)
+
+FULL = Recipe(
+    target=_TARGET,
+    draft=replace(_TARGET, hidden_size=128, intermediate_size=384, num_layers=2),
+    file_stride=1,
+    steps={"target": 4000, "draft": 3000, "texts": 16, "eagle3": 9000, "dflash": 7000},
+    model_batch=(8, 1024),
+    head_batch=(16, 512),
+    text_rows=1024,
+    candidates=512,
+    held_out=48,
+)
+
+QUICK = Recipe(
+    target=replace(_TARGET, hidden_size=64, intermediate_size=128, num_layers=2),
+    draft=replace(_TARGET, hidden_size=32, intermediate_size=64, num_layers=1),
+    file_stride=8,
+    steps={"target": 700, "draft": 60, "texts": 6, "eagle3": 250, "dflash": 120},
+    model_batch=(4, 128),
+    head_batch=(2, 128),
+    text_rows=16,
+    candidates=24,
+    held_out=12,
+)
