@@ -12,6 +12,8 @@ from jaxspec.models.layers import Weights
 from jaxspec.training.optimizer import TrainState, initial_weights
 from jaxspec.training.settings import Settings
 
+INITIAL_LOGIT_SPREAD = 1.5
+
 
 def head_config(target: ModelConfig, settings: Settings) -> HeadConfig:
     """Layers of the target's own shape and RoPE."""
@@ -46,12 +48,11 @@ def frozen_weights(config: HeadConfig, target: Weights, answer_tokens: np.ndarra
     return {"embed.weight": embed} | jax.device_put({"head.weight": np.asarray(head)[ids], "token_ids": ids})
 
 
-def initial_state(config: HeadConfig, target: Weights, frozen: Weights, seed: int) -> TrainState:
-    """The head starts by reading its output as the target does."""
-    weights = initial_weights(config, seed)
-    copied = {"norm.weight": target["norm.weight"], "head.weight": frozen["head.weight"]}
-    copies = {name: np.asarray(weight).astype(np.float32) for name, weight in copied.items() if name in weights}
-    return TrainState.start(weights | copies)
+def initial_state(config: HeadConfig, frozen: Weights, seed: int) -> TrainState:
+    """The LM head starts as the target's rows. The norm before it is scaled to them, or the first steps overshoot."""
+    weights, rows = initial_weights(config, seed), np.asarray(frozen["head.weight"]).astype(np.float32)
+    weights["norm.weight"] *= INITIAL_LOGIT_SPREAD / np.sqrt(rows.var(axis=0).sum())
+    return TrainState.start(weights | ({"head.weight": rows} if config.has_lm_head else {}))
 
 
 def finished_weights(state: TrainState, frozen: Weights) -> Weights:

@@ -34,7 +34,6 @@ class Trainer:
         held_out: Sequence[Answer],
     ) -> None:
         self.settings, self.config = settings, new_head.head_config(target, settings)
-        self._target = weights
         self._run_target = functools.partial(tapped_states, target, self.config.taps, weights)
         self.frozen = new_head.frozen_weights(self.config, weights, np.concatenate([a.token_ids for a in answers]))
 
@@ -52,7 +51,7 @@ class Trainer:
         self._room = KEPT_SHARE * available_bytes(jax.devices("cpu")[0], 1.0)
 
     def initial_state(self) -> TrainState:
-        return new_head.initial_state(self.config, self._target, self.frozen, self.settings.seed)
+        return new_head.initial_state(self.config, self.frozen, self.settings.seed)
 
     def step(self, state: TrainState) -> tuple[TrainState, float]:
         settings, step = self.settings, int(state.step)

@@ -88,7 +88,7 @@ class Family:
             anchors = random_anchors(examples, num_anchors(config, width), self.rng)
             return program(state, frozen, examples, run_target(target, examples.tokens, positions), anchors, rate)
 
-        state = self._train(name, new_head.initial_state(config, target, frozen, seed=0), step)
+        state = self._train(name, new_head.initial_state(config, frozen, seed=0), step)
         self._save(name, new_head.finished_weights(state, frozen))
 
     @cached_property
