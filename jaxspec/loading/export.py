@@ -63,7 +63,7 @@ def _tensors(config: HeadConfig, weights: Weights) -> dict[str, np.ndarray]:
     layout = head_layout(config)
     if not config.drafts_blocks:  # an EAGLE-3 head is expected to bring its LM head, even if it is the target's
         layout["head.weight"] = {"lm_head.weight": weights["head.weight"].shape}
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for name, parts in layout.items():
         ends = np.cumsum([shape[0] for shape in parts.values()])
         tensors |= dict(zip(parts, np.split(np.ascontiguousarray(weights[name]), ends[:-1]), strict=True))

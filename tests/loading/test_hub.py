@@ -9,6 +9,9 @@ from huggingface_hub import constants, errors
 
 from jaxspec.loading import hub
 from jaxspec.loading.checkpoint import load_weights, open_checkpoint
+from jaxspec.loading.native import save_native
+from tests.drafters.harness import open_head
+from tests.drafters.layouts import write_head
 
 MODEL, COMMIT = "owner/tiny", "0123456789" * 4
 
@@ -28,10 +31,10 @@ def publish(cache, monkeypatch):
 
     def publish(remote):
         def snapshot_download(model, *, allow_patterns, **_):
-            snapshot.mkdir(parents=True)
-            for path in remote.iterdir():
-                if any(fnmatch(path.name, pattern) for pattern in allow_patterns):
-                    shutil.copy(path, snapshot)
+            for name in (path.relative_to(remote) for path in remote.rglob("*") if path.is_file()):
+                if any(fnmatch(name, pattern) for pattern in allow_patterns):
+                    (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copy(remote / name, snapshot / name)
             return str(snapshot)
 
         def hf_hub_download(model, filename, *, revision):
@@ -61,6 +64,29 @@ def test_only_the_needed_files_are_downloaded_and_weights_last(copy_model, publi
     assert names_in(snapshot) == {"config.json", "model.safetensors.index.json"}
     load_weights(checkpoint, jnp.float32)
     assert names_in(snapshot) == needed
+
+
+def test_a_draft_model_is_recognised_without_its_weights(copy_model, publish):
+    snapshot = publish(copy_model("llama2"))
+    open_head(MODEL)
+    assert names_in(snapshot) == {"config.json"}
+
+
+@pytest.mark.parametrize("has_safetensors", [False, True])
+def test_a_heads_pickle_is_downloaded_only_if_there_is_nothing_else(tmp_path, publish, has_safetensors):
+    remote = write_head(tmp_path / "remote", "yuhuili-eagle")
+    snapshot = publish(write_head(remote, "older-eagle") if has_safetensors else remote)
+    assert "fc.weight" in load_weights(open_head(MODEL), jnp.float32)
+    assert names_in(snapshot) == {"config.json", "model.safetensors" if has_safetensors else "pytorch_model.bin"}
+
+
+def test_a_native_model_is_downloaded_with_its_weights_last(copy_model, publish, tmp_path):
+    model = open_checkpoint(copy_model("llama2"))
+    save_native(tmp_path / "remote", model.config, load_weights(model, jnp.float32))
+    snapshot = publish(tmp_path / "remote")
+    checkpoint = open_checkpoint(MODEL)
+    assert names_in(snapshot) == {"jaxspec.json"}
+    assert load_weights(checkpoint, jnp.float32).keys() == model.config.weight_shapes().keys()
 
 
 def test_a_hub_model_without_safetensors_is_refused(copy_model, publish):
