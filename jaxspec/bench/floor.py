@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxspec.drafters.draft_model import DraftModel
+from jaxspec.drafters.head import HeadDrafter
 from jaxspec.models.config import ModelConfig
 from jaxspec.step.state import Setup
 from jaxspec_kernels.linear import linear
@@ -36,14 +37,20 @@ def floor_seconds(setup: Setup, ceilings: Ceilings, dtype: DTypeLike, batch: int
     passes = [(setup.target, depth + 1)]
     if isinstance(setup.drafter, DraftModel):
         passes += [(setup.drafter.config, 1)] * depth
+    elif isinstance(setup.drafter, HeadDrafter) and depth > 0:
+        head = setup.drafter.config
+        passes += [(head, depth + 1)] if head.drafts_blocks else [(head, 1)] * depth
     values, flops = map(sum, zip(*(_work(model, batch, width, context) for model, width in passes), strict=True))
+    if isinstance(setup.drafter, HeadDrafter):  # it fuses the target's features once a step
+        values += math.prod(setup.drafter.config.weight_shapes().get("fc.weight", (0,)))
     return max(values * jnp.dtype(dtype).itemsize / ceilings.bytes_per_second, flops / ceilings.flops_per_second)
 
 
 def _work(model: ModelConfig, batch: int, width: int, context: int) -> tuple[int, int]:
     """The values read and the operations done in one pass."""
     sizes = {name: math.prod(shape) for name, shape in model.weight_shapes().items()}
-    weights = sum(sizes.values()) - (0 if model.tie_embeddings else sizes["embed.weight"])
+    layers = sum(size for name, size in sizes.items() if name.startswith("layers."))
+    weights = layers + sizes.get("head.weight", model.vocab_size * model.hidden_size)
     per_head = 2 * model.num_layers * model.head_dim * context * batch
     values = weights + batch * width * model.hidden_size + per_head * model.num_kv_heads
     return values, 2 * width * (batch * weights + per_head * model.num_heads)

@@ -15,6 +15,7 @@ from jaxspec.bench.models import Row, Subject, default_shape, engine_of
 from jaxspec.config import rates_for_length
 from jaxspec.engine import plans
 from jaxspec.engine.batches import Lease
+from jaxspec.engine.parcel import Parcel
 from jaxspec.engine.request import Request
 from jaxspec.llm import LLM
 from jaxspec.sampling_params import SamplingParams
@@ -88,7 +89,7 @@ def time_steps(llm: LLM, batch: int, context: int, depth: int, steps: int, runs:
     shape = runner.decode_shape(batch, depth, length)
     program, plan = (
         runner.programs[shape],
-        jax.device_put(plans.decode_plan(leases, table, shape.size, shape.table_width)),
+        jax.device_put(Parcel.of(plans.decode_plan(leases, table, shape.size, shape.table_width))),
     )
 
     times, host_times = [], []
@@ -97,10 +98,10 @@ def time_steps(llm: LLM, batch: int, context: int, depth: int, steps: int, runs:
         jax.block_until_ready(runner.state)
         start = time.perf_counter()
         for step in range(count):
-            runner.state, emitted = program(runner.models, runner.state, plan)
+            runner.state, receipt = program(runner.models, runner.state, plan)
             if step == 0:
                 host_times.append(time.perf_counter() - start)
-        emitted.tokens.block_until_ready()
+        receipt.tokens.words.block_until_ready()
         times.append((time.perf_counter() - start) / count)
     growth = np.asarray(runner.state.slots.lengths.copy())[:batch].mean().item() - context
     seconds, host_seconds = statistics.median(times[1:]), statistics.median(host_times[1:])

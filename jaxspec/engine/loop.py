@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from jaxspec.engine.batches import Decode, Prefill
 from jaxspec.engine.depth import AdaptiveDepth, FixedDepth
 from jaxspec.engine.interrupts import HeldInterrupts
-from jaxspec.engine.programs import Kind, Shape
+from jaxspec.engine.programs import Kind, Receipt, Shape
 from jaxspec.engine.request import Request
 from jaxspec.engine.results import Counters, Results
 from jaxspec.engine.runner import Runner
 from jaxspec.engine.scheduler import DrafterNeeds, Scheduler
-from jaxspec.step.state import Emitted
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class Policy:
 @dataclass
 class _Flight:
     batch: Prefill | Decode
-    emitted: Emitted
+    receipt: Receipt
     launched_at: float
     is_typical: bool  # whether its duration says what such a step costs
 
@@ -98,14 +97,14 @@ class Engine:
     def _launch(self, batch: Prefill | Decode) -> None:
         programs = self.runner.programs.compiled
         num_programs, now = len(programs), time.perf_counter()
-        emitted = self.runner.launch(batch, self.scheduler.page_table)
-        self._in_flight.append(_Flight(batch, emitted, now, isinstance(batch, Decode) and not batch.catch_up))
+        receipt = self.runner.launch(batch, self.scheduler.page_table)
+        self._in_flight.append(_Flight(batch, receipt, now, isinstance(batch, Decode) and not batch.catch_up))
         if len(programs) > num_programs:
             for flight in self._in_flight:
                 flight.is_typical = False
 
     def _collect(self, flight: _Flight) -> None:
-        batch, results = flight.batch, Results(flight.emitted, self.scheduler, self.counters)
+        batch, results = flight.batch, Results(flight.receipt, self.scheduler, self.counters)
         started, self._last_result_at = max(flight.launched_at, self._last_result_at), time.perf_counter()
         if isinstance(batch, Prefill):
             results.deliver_prefill(batch)

@@ -12,10 +12,12 @@ import numpy as np
 
 from jaxspec.engine import plans
 from jaxspec.engine.limits import Limits
+from jaxspec.engine.parcel import Parcel
+from jaxspec.sampling.rows import Slots
 from jaxspec.step.admit import admit
 from jaxspec.step.decode import decode
 from jaxspec.step.prefill import prefill, prefill_drafter, score_prompts
-from jaxspec.step.state import Models, Setup, State
+from jaxspec.step.state import Emitted, Models, Setup, State
 
 # Outside a CUDA graph, a `cond` makes the host wait for its predicate. These put every step into one graph.
 COMPILER_OPTIONS: dict[str, Any] = {
@@ -24,12 +26,49 @@ COMPILER_OPTIONS: dict[str, Any] = {
     "xla_enable_command_buffers_during_profiling": True,
 }
 
-_step = functools.partial(jax.jit, compiler_options=COMPILER_OPTIONS)
-_admit = jax.jit(admit, donate_argnames="table")
-_decode = _step(decode, static_argnames=("setup", "depth"), donate_argnames="state")
-_prefill = _step(prefill, static_argnames=("setup", "width"), donate_argnames="state")
-_prefill_drafter = _step(prefill_drafter, static_argnames="setup", donate_argnames="state")
-_score_prompts = jax.jit(score_prompts, static_argnames="setup")
+_step = functools.partial(jax.jit, static_argnames="setup", donate_argnames="state", compiler_options=COMPILER_OPTIONS)
+
+
+class Receipt(NamedTuple):
+    """What a step emitted, still on the device. The host fetches the logprobs only if a request wants them."""
+
+    tokens: Parcel  # with the drafts and the endings
+    logprobs: Parcel
+    prompt_logprobs: Parcel | None = None
+
+    @classmethod
+    def of(cls, emitted: Emitted) -> "Receipt":
+        return cls(Parcel.of((emitted.tokens, emitted.drafts, emitted.finish)), Parcel.of(emitted.logprobs))
+
+
+@functools.partial(jax.jit, donate_argnames="slots")
+def _admit(slots: Slots, admission: Parcel) -> Slots:
+    return admit(slots, admission.open())
+
+
+@functools.partial(_step, static_argnames=("setup", "depth"))
+def _decode(setup: Setup, depth: int, models: Models, state: State, plan: Parcel) -> tuple[State, Receipt]:
+    state, emitted = decode(setup, depth, models, state, plan.open())
+    return state, Receipt.of(emitted)
+
+
+@functools.partial(_step, static_argnames=("setup", "width"))
+def _prefill(
+    setup: Setup, width: int, models: Models, state: State, plan: Parcel
+) -> tuple[State, Receipt, jax.Array, jax.Array]:
+    state, emitted, hidden, features = prefill(setup, width, models, state, plan.open())
+    return state, Receipt.of(emitted), hidden, features
+
+
+@_step
+def _prefill_drafter(setup: Setup, models: Models, state: State, plan: Parcel, features: jax.Array) -> State:
+    return prefill_drafter(setup, models, state, plan.open(), features)
+
+
+@functools.partial(jax.jit, static_argnames="setup")
+def _score_prompts(setup: Setup, models: Models, slots: Slots, plan: Parcel, hidden: jax.Array) -> Parcel:
+    return Parcel.of(score_prompts(setup, models, slots, plan.open(), hidden))
+
 
 Kind = Literal["admit", "decode", "prefill", "prefill_drafter", "score_prompts"]
 
@@ -69,7 +108,7 @@ class Programs:
     def trace(self, shape: Shape) -> jax.stages.Traced:
         setup, models, state = self.setup, self._models, self._state
         if shape.kind == "admit":
-            return _admit.trace(state.slots, plans.blank_admission(self.limits))
+            return _admit.trace(state.slots, Parcel.of(plans.blank_admission(self.limits)))
         plan = self.empty_plan(shape)
         match shape.kind:
             case "decode":
@@ -86,9 +125,9 @@ class Programs:
         size = (shape.size, self.limits.segment_width, count * self.setup.target.hidden_size)
         return np.zeros(size, self._models.target["norm.weight"].dtype)
 
-    def empty_plan(self, shape: Shape) -> Any:
+    def empty_plan(self, shape: Shape) -> Parcel:
         """A plan of nothing but padding."""
         table = np.zeros((self.limits.num_slots, shape.table_width), np.int32)
         if shape.kind == "decode":
-            return plans.decode_plan([], table, shape.size, shape.table_width)
-        return plans.prefill_plan([], table, self.limits, shape.size, shape.table_width)
+            return Parcel.of(plans.decode_plan([], table, shape.size, shape.table_width))
+        return Parcel.of(plans.prefill_plan([], table, self.limits, shape.size, shape.table_width))

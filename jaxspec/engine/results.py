@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass, field
 
-import jax
 import numpy as np
 
 from jaxspec.engine.batches import Decode, Prefill
+from jaxspec.engine.programs import Receipt
 from jaxspec.engine.request import Request, Scores
 from jaxspec.engine.scheduler import Scheduler
 from jaxspec.outputs import FinishReason, SpeculativeMetrics
 from jaxspec.sampling.logprobs import Logprobs
 from jaxspec.sampling.rows import NO_TOKEN
-from jaxspec.step.state import Emitted, Finish
+from jaxspec.step.state import Finish
 
 ENDINGS: dict[int, FinishReason] = {Finish.STOP: "stop", Finish.LENGTH: "length", Finish.ERROR: "error"}
 
@@ -35,10 +35,10 @@ class Counters:
 class Results:
     """One step's results on the host. Making it waits for the step."""
 
-    def __init__(self, emitted: Emitted, scheduler: Scheduler, counters: Counters) -> None:
-        self.emitted, self.scheduler, self.counters = emitted, scheduler, counters
-        self.tokens, self.drafts = _without_padding(emitted.tokens), _without_padding(emitted.drafts)
-        self.finish = np.asarray(emitted.finish).tolist()
+    def __init__(self, receipt: Receipt, scheduler: Scheduler, counters: Counters) -> None:
+        self.receipt, self.scheduler, self.counters = receipt, scheduler, counters
+        tokens, drafts, finish = receipt.tokens.fetch()
+        self.tokens, self.drafts, self.finish = _without_padding(tokens), _without_padding(drafts), finish.tolist()
         self.accepted: list[int] = []  # by each row that goes on
         self._logprobs: Logprobs | None = None
 
@@ -77,19 +77,20 @@ class Results:
         kept = request.extend(tokens, ENDINGS.get(self.finish[row]))
         self.counters.generated_tokens += kept
         if (count := request.params.logprobs) is not None:
-            self._logprobs = self._logprobs or jax.device_get(self.emitted.logprobs)
+            self._logprobs = self._logprobs or self.receipt.logprobs.fetch()
             request.logprobs += [_scores(self._logprobs, (row, i), tokens[i], count) for i in range(kept)]
         return kept
 
     def _take_prompt_logprobs(self, request: Request, end: int, offset: int) -> None:
-        logprobs, width = jax.device_get(self.emitted.prompt_logprobs), self.scheduler.limits.segment_width
+        assert self.receipt.prompt_logprobs is not None
+        logprobs, width = self.receipt.prompt_logprobs.fetch(), self.scheduler.limits.segment_width
         for position in range(len(request.prompt_logprobs), min(end, request.prompt_length - 1)):
             index, token = divmod(position + offset, width), request.tokens[position + 1]
             request.prompt_logprobs.append(_scores(logprobs, index, token, request.params.prompt_logprobs or 0))
 
 
-def _without_padding(tokens: jax.Array) -> list[list[int]]:
-    return [row[: row.index(NO_TOKEN)] if NO_TOKEN in row else row for row in np.asarray(tokens).tolist()]
+def _without_padding(tokens: np.ndarray) -> list[list[int]]:
+    return [row[: row.index(NO_TOKEN)] if NO_TOKEN in row else row for row in tokens.tolist()]
 
 
 def _count_round(metrics: SpeculativeMetrics, max_depth: int, drafted: int, accepted: int) -> None:

@@ -9,10 +9,11 @@ from jax.typing import DTypeLike
 from jaxspec.engine import plans
 from jaxspec.engine.batches import Chunk, Decode, Lease, Prefill, pack
 from jaxspec.engine.limits import Limits, fit
-from jaxspec.engine.programs import Programs, Shape
+from jaxspec.engine.parcel import Parcel
+from jaxspec.engine.programs import Programs, Receipt, Shape
 from jaxspec.models.transformer import empty_cache
 from jaxspec.step.admit import Admission
-from jaxspec.step.state import Emitted, Models, Plan, Setup, State
+from jaxspec.step.state import Models, Setup, State
 
 
 class Runner:
@@ -20,14 +21,13 @@ class Runner:
         self.setup, self.models, self.limits, self.dtype = setup, models, limits, dtype
         self.state = self._initial_state()
         self.programs = Programs(setup, limits, models, self.state)
-        self._last_plan: tuple[Plan, Plan] | None = None  # on the host, and on the device
+        self._last_plan: tuple[Parcel, Parcel] | None = None  # on the host, and on the device
 
-    def launch(self, batch: Prefill | Decode, page_table: np.ndarray) -> Emitted:
+    def launch(self, batch: Prefill | Decode, page_table: np.ndarray) -> Receipt:
         launch = self._decode if isinstance(batch, Decode) else self._prefill
-        emitted = launch(batch, page_table)  # type: ignore[arg-type]
-        for result in (emitted.tokens, emitted.drafts, emitted.finish):
-            result.copy_to_host_async()
-        return emitted
+        receipt = launch(batch, page_table)  # type: ignore[arg-type]
+        receipt.tokens.words.copy_to_host_async()
+        return receipt
 
     def admit(self, leases: list[Lease]) -> None:
         for admission in plans.admissions(leases, self.limits, self.setup.target.vocab_size):
@@ -60,40 +60,48 @@ class Runner:
             array.delete()
 
     def _admit(self, admission: Admission) -> None:
-        self.state = self.state._replace(slots=self.programs[Shape("admit")](self.state.slots, admission))
+        self.state = self.state._replace(slots=self.programs[Shape("admit")](self.state.slots, Parcel.of(admission)))
 
-    def _prefill(self, batch: Prefill, page_table: np.ndarray) -> Emitted:
+    def _prefill(self, batch: Prefill, page_table: np.ndarray) -> Receipt:
         self.admit(batch.admitted)
         size = plans.prefill_shape(batch.chunks, self.limits)
         plan = plans.prefill_plan(batch.chunks, page_table, self.limits, *size)
-        self.state, emitted, hidden, features = self.programs[Shape("prefill", *size)](self.models, self.state, plan)
+        self.state, receipt, hidden, features = self.programs[Shape("prefill", *size)](
+            self.models, self.state, Parcel.of(plan)
+        )
         if any(chunk.lease.request.lacks_prompt_logprobs for chunk in batch.chunks):
-            scores = self.programs[Shape("score_prompts", *size)](self.models, self.state.slots, plan, hidden)
-            emitted = emitted._replace(prompt_logprobs=scores)
+            scores = self.programs[Shape("score_prompts", *size)](
+                self.models, self.state.slots, Parcel.of(plan), hidden
+            )
+            receipt = receipt._replace(prompt_logprobs=scores)
 
         feeds = np.array([chunk.lease.feeds_drafter for chunk in batch.chunks])
         if feeds.any() and self.setup.taps:  # the features lie where the target's plan put them
             plan = plan._replace(counts=plan.counts * feeds[plan.rows])
-            self.state = self.programs[Shape("prefill_drafter", *size)](self.models, self.state, plan, features)
+            self.state = self.programs[Shape("prefill_drafter", *size)](
+                self.models, self.state, Parcel.of(plan), features
+            )
         elif feeds.any():
             self._feed_draft_model([chunk for chunk in batch.chunks if chunk.lease.feeds_drafter], page_table)
-        return emitted
+        return receipt
 
     def _feed_draft_model(self, chunks: list[Chunk], page_table: np.ndarray) -> None:
         shape = Shape("prefill_drafter", *plans.prefill_shape(chunks, self.limits))
         plan = plans.prefill_plan(chunks, page_table, self.limits, shape.size, shape.table_width)
-        self.state = self.programs[shape](self.models, self.state, plan, self.programs.blank_states(shape, 0))
+        self.state = self.programs[shape](
+            self.models, self.state, Parcel.of(plan), self.programs.blank_states(shape, 0)
+        )
 
-    def _decode(self, batch: Decode, page_table: np.ndarray) -> Emitted:
+    def _decode(self, batch: Decode, page_table: np.ndarray) -> Receipt:
         for chunks in pack(batch.catch_up, self.limits):
             self._feed_draft_model(chunks, page_table)
         shape = self.decode_shape(len(batch.leases), batch.depth, batch.context)
-        plan = plans.decode_plan(batch.leases, page_table, shape.size, shape.table_width)
+        plan = Parcel.of(plans.decode_plan(batch.leases, page_table, shape.size, shape.table_width))
         # Most steps repeat the plan before them, and a transfer would leave a gap on the device.
-        if self._last_plan is None or not all(map(np.array_equal, plan, self._last_plan[0])):
+        if self._last_plan is None or not plan.equals(self._last_plan[0]):
             self._last_plan = plan, jax.device_put(plan)
-        self.state, emitted = self.programs[shape](self.models, self.state, self._last_plan[1])
-        return emitted
+        self.state, receipt = self.programs[shape](self.models, self.state, self._last_plan[1])
+        return receipt
 
     def _initial_state(self) -> State:
         limits, drafter = self.limits, self.setup.drafter

@@ -66,4 +66,3 @@ class Emitted(NamedTuple):
     drafts: Int[Array, "rows depth"]
     finish: Int[Array, "rows"]
     logprobs: Logprobs
-    prompt_logprobs: Logprobs | None = None

@@ -113,9 +113,9 @@ class Recorder:
     def rounds(self):
         """Each row of each decoding step that ran: its request, the length before it, and its drafts."""
         lengths = {}
-        for batch, emitted in self.steps:
+        for batch, receipt in self.steps:
             if isinstance(batch, Decode):
-                rows = zip(batch.leases, _rows(emitted.tokens), _rows(emitted.drafts), strict=False)
+                rows = zip(batch.leases, *map(_rows, receipt.tokens.fetch()[:2]), strict=False)
                 for lease, tokens, drafts in rows:
                     length = lengths.get(lease, lease.prefill_end + 1)
                     lengths[lease] = length + len(tokens)

@@ -12,7 +12,7 @@ from jax import lax
 from jax.extend.core import jaxprs_in_params
 
 from jaxspec import LLM, SamplingParams
-from jaxspec.bench.models import engine_of, folder_of
+from jaxspec.bench.models import engine_of
 from jaxspec.drafters.block import BlockDrafter
 from jaxspec.drafters.draft_model import DraftModel
 from jaxspec.drafters.eagle import Eagle
@@ -110,7 +110,7 @@ def test_the_check_fails_on_a_flawed_step(flaw, donate, complaint):
 
     @functools.partial(jax.jit, donate_argnums=donate)
     def step(models, state, plan):
-        state, emitted = decode(runner.setup, 3, models, state, plan)
+        state, emitted = decode(runner.setup, 3, models, state, plan.open())
         return state, emitted, flaw(state.slots.lengths)
 
     with pytest.raises(AssertionError, match=complaint):
@@ -128,18 +128,17 @@ def test_the_compiled_step_has_no_temporary_the_size_of_a_pool(dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("method", ["coupled", "standard"])
-def test_a_call_returns_before_its_work_ends(method):
+def test_a_call_returns_before_its_work_ends(method, tiny_model):
     """Each program is queued behind a long computation. One that synced could not return before that ends."""
-    model = folder_of("smollm2-135m")
-    speculative = {"model": model, "num_speculative_tokens": 3, "rejection_sample_method": method}
-    options = {"load_format": "dummy", "skip_tokenizer_init": True, "max_model_len": 512, "max_num_seqs": 8}
+    speculative = {"model": tiny_model, "num_speculative_tokens": 3, "rejection_sample_method": method}
+    options = {"max_num_seqs": 2}
     every_option = {"top_k": 40, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.1, "logit_bias": {5: 1.0}}
-    params = SamplingParams(max_tokens=100, logprobs=3, prompt_logprobs=3, **every_option)
+    params = SamplingParams(max_tokens=100, ignore_eos=True, logprobs=3, prompt_logprobs=3, **every_option)
     square = jax.random.normal(jax.random.key(0), (8192, 8192), jnp.bfloat16)
     long_work = jax.jit(lambda x: functools.reduce(lambda y, _: jnp.tanh(y @ x), range(400), x))
 
-    with LLM(model, speculative_config=speculative, **options) as llm:
-        engine, prompt = engine_of(llm), {"prompt_token_ids": list(range(300))}
+    with LLM(tiny_model, speculative_config=speculative, **options) as llm:
+        engine, prompt = engine_of(llm), {"prompt_token_ids": list(range(60))}
         long_work(square).block_until_ready()
         for _ in range(2):  # compiling discards every CUDA graph, and building one waits for the device
             llm.generate([prompt] * 2, params)
@@ -147,7 +146,7 @@ def test_a_call_returns_before_its_work_ends(method):
         ahead, start = long_work(square), time.perf_counter()
         for _ in range(5):
             batch = engine.scheduler.schedule()
-            emitted = engine.runner.launch(batch, engine.scheduler.page_table)
+            receipt = engine.runner.launch(batch, engine.scheduler.page_table)
             assert not ahead.is_ready(), f"{type(batch).__name__} returned after {time.perf_counter() - start:.3f} s"
-            assert not emitted.tokens.is_ready()
+            assert not receipt.tokens.words.is_ready()
         assert batch.depth == 3

@@ -16,7 +16,7 @@ from jaxspec_kernels.attention import Segments
 
 TINY = ModelConfig(200, 64, 64, num_layers=1, num_heads=2, num_kv_heads=1, head_dim=64, max_positions=256)
 LLAMA_8B_LAYERS = ModelConfig(32000, 4096, 14336, 4, num_heads=32, num_kv_heads=8, head_dim=128, max_positions=2048)
-LLAMA_1B_LAYERS = ModelConfig(32000, 2048, 8192, 8, num_heads=32, num_kv_heads=8, head_dim=64, max_positions=2048)
+LLAMA_1B_LAYERS = ModelConfig(32000, 2048, 8192, 4, num_heads=32, num_kv_heads=8, head_dim=64, max_positions=2048)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), compiler_options={"xla_gpu_autotune_level": 0})
