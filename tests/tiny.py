@@ -1,12 +1,14 @@
 """A tiny random Llama with a byte-level tokenizer, written as a Hugging Face folder."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 BOS, EOS, VOCAB = 256, 257, 260
+HEADS = Path(__file__).parent / "data" / "heads"  # trained for this model
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"

@@ -72,7 +72,7 @@ def read_parquet(file: BinaryIO, column: str | None) -> Iterator[Row]:
     try:
         import pyarrow.parquet
     except ImportError:
-        raise ValueError("reading Parquet needs pyarrow: pip install 'jaxspec[parquet]'") from None
+        raise ValueError("reading Parquet needs pyarrow: pip install pyarrow") from None
     try:
         table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
         names = _field_names(table.schema_arrow.names, column)

@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import traceback
 
 import typer
 
@@ -12,7 +13,7 @@ from jaxspec.cli.generate import generate
 from jaxspec.cli.train import train_drafter
 from jaxspec.text.terminal import printable
 
-COULD_NOT_START = 2
+COULD_NOT_RUN = 2  # 1 is for a batch job in which some rows failed
 
 app = typer.Typer(
     help="Speculative decoding for LLMs in JAX.",
@@ -32,11 +33,11 @@ def main(argv: list[str] | None = None) -> None:
     logging.basicConfig(format="%(name)s: %(message)s")
     try:
         app(args=argv, prog_name="jaxspec")
-    except (ValueError, OSError, MemoryError, RuntimeError) as error:
+    except Exception as error:
         message = " ".join(str(error).splitlines())
         if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in message:
             message = f"out of memory; lower --gpu-memory-utilization, --max-num-seqs or --max-model-len ({message})"
-        elif isinstance(error, RuntimeError):
-            raise
+        elif not isinstance(error, ValueError | OSError):
+            traceback.print_exc()  # our fault, not the user's
         print(f"jaxspec: {printable(message)}", file=sys.stderr)
-        sys.exit(COULD_NOT_START)
+        sys.exit(COULD_NOT_RUN)

@@ -6,12 +6,14 @@ import pytest
 
 from jaxspec import LLM
 from tests.engine.harness import SIZES
+from tests.tiny import HEADS
 
 
-@pytest.fixture(params=["ngram", "draft_model"])
+@pytest.fixture(params=["ngram", "draft_model", "eagle3", "dflash"])
 def drafter(request, tiny_draft):
     """The `speculative_config` of each drafter that the engine must be right for. Add new kinds here."""
-    return {"ngram": {"method": "ngram", "prompt_lookup_min": 1}, "draft_model": {"model": tiny_draft}}[request.param]
+    others = {"ngram": {"method": "ngram", "prompt_lookup_min": 1}, "draft_model": {"model": tiny_draft}}
+    return others.get(request.param, {"model": HEADS / request.param})
 
 
 @pytest.fixture(scope="session")

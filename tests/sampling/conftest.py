@@ -4,15 +4,20 @@ import json
 import pytest
 
 from tests.sampling.engines import SCRIPTS, make_llm, token, write_reciter
+from tests.tiny import HEADS
 
 
 @pytest.fixture(scope="session")
 def drafters(tiny_model, tiny_draft):
     """The `speculative_config` of each drafter, less its depth."""
-    return {"ngram": {"method": "ngram"}, "draft": {"model": tiny_draft}, "twin": {"model": tiny_model}}
+    heads = {name: {"model": HEADS / name} for name in ("eagle3", "dflash")}
+    return heads | {"ngram": {"method": "ngram"}, "draft": {"model": tiny_draft}, "twin": {"model": tiny_model}}
 
 
-@pytest.fixture(params=[("ngram", 7), ("draft", 1), ("draft", 3), ("twin", 3)], ids="{0[0]}-{0[1]}".format)
+@pytest.fixture(
+    params=[("ngram", 7), ("draft", 1), ("draft", 3), ("twin", 3), ("eagle3", 3), ("dflash", 7)],
+    ids="{0[0]}-{0[1]}".format,
+)
 def drafting(request, engine):
     """An engine for each drafter and depth that must leave a seed's text alone."""
     return engine(*request.param)

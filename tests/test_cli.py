@@ -1,0 +1,89 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from jaxspec.bench.idle import covered
+from jaxspec.bench.models import folder_of
+from jaxspec.cli import main
+from jaxspec.loading.checkpoint import open_checkpoint
+from jaxspec.text.terminal import printable
+from tests.tiny import HEADS
+
+
+def run(*arguments):
+    with pytest.raises(SystemExit) as ending:
+        main([str(argument) for argument in arguments])
+    return ending.value.code
+
+
+def test_help_does_not_import_jax():
+    script = Path(__file__).parents[1] / "scripts" / "bench_step.py"
+    result = subprocess.run([sys.executable, "-X", "importtime", script, "--help"], capture_output=True, text=True)
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert result.returncode == 0 and "typer" in imported and "jax" not in imported
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["generate", "hi", "--model", "./nowhere"], "no folder"),
+        (["generate", "hi", "--temperature", "9"], "temperature"),
+        (["generate", "hi", "--speculative-config", "{"], "not valid JSON"),
+        (["generate", "hi", "--speculative-config", '{"method": "mtp"}'], "mtp"),
+        (["generate", "hi", "--drafter", "none", "--num-speculative-tokens", "2"], "without a drafter"),
+        (["generate", ""], "empty"),
+        (["bench", "step", "--shape", "llama-9"], "llama-3.1-8b"),
+    ],
+)
+def test_a_mistake_gets_one_line(capsys, arguments, cause):
+    assert run(*arguments) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert cause in line
+
+
+def test_text_cannot_command_the_terminal():
+    assert printable("a\x1b[2J\x9b\r\n\t한[b]") == "a\\x1b[2J\\x9b\\r\n\t한[b]"
+
+
+@pytest.mark.parametrize(
+    ("shape", "parameters"),
+    [("llama-3.1-8b", 8_030_261_248), ("llama-3.2-1b", 1_235_814_400), ("qwen3-8b", 8_190_735_360)],
+)
+def test_the_benchmark_shapes_have_the_published_sizes(shape, parameters):
+    shapes = open_checkpoint(folder_of(shape)).config.weight_shapes().values()
+    assert sum(shape[0] * (shape[1:] or (1,))[0] for shape in shapes) == parameters
+
+
+def test_bench_step_labels_its_rows(tiny_model, tmp_path, capsys):
+    options = ["--drafter", HEADS / "eagle3", "--context", 16, "--acceptance-length", 3, "--json", tmp_path / "rows"]
+    assert run("bench", "step", "--shape", tiny_model, *options) == 0
+    (row,) = json.loads((tmp_path / "rows").read_text())
+    assert (row["weights"], row["depth"], row["tokens_per_step"]) == ("random", 3, 3)
+    assert row["share_of_floor"] == pytest.approx(row["floor_ms"] / row["step_ms"])
+    assert "acceptance synthetic" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_bench_throughput_runs_every_workload(tiny_model, tmp_path):
+    workloads = {"warmup", "decode", "mixed", "latency", "depth"}
+    options = [
+        "--drafter",
+        "ngram",
+        "--prompt-len",
+        8,
+        "--output-len",
+        40,
+        "--requests",
+        9,
+        "--json",
+        tmp_path / "rows",
+    ]
+    assert run("bench", "throughput", "--shape", tiny_model, *options, *(f"--workload={w}" for w in workloads)) == 0
+    assert {row["workload"] for row in json.loads((tmp_path / "rows").read_text())} == workloads
+
+
+def test_overlapping_kernels_count_once():
+    assert covered([(5, 9), (0, 2), (1, 3), (6, 7)]) == 7
