@@ -1,14 +1,18 @@
 """Speculative decoding for LLMs in one jitted JAX step."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
-from jaxspec.outputs import CompletionOutput, Logprob, RequestOutput
+from jaxspec.outputs import CompletionOutput, Counter, Logprob, RequestOutput, Vector
 from jaxspec.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from jaxspec.llm import LLM
 
-__all__ = ["LLM", "CompletionOutput", "Logprob", "RequestOutput", "SamplingParams"]
+__all__ = ["LLM", "CompletionOutput", "Counter", "Logprob", "RequestOutput", "SamplingParams", "TokensPrompt", "Vector"]
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
 
 
 def __getattr__(name: str) -> Any:

@@ -78,6 +78,14 @@ def token_ids(field: str, value: Any, *, vocab_size: float = math.inf, most: flo
     return [integer(f"each id in {field}", token, 0, vocab_size - 1) for token in ids]
 
 
+def without_defaults(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Drops options of vLLM's that only ask for what happens anyway. At any other value they stay, to be refused."""
+    neutral = {
+        name for name, value in defaults.items() if type(given.get(name)) is type(value) and given.get(name) == value
+    }
+    return {name: value for name, value in given.items() if name not in neutral}
+
+
 def known_names(owner: str, given: Iterable[Any], known: Collection[str]) -> None:
     """An option that is not supported is refused, never ignored."""
     for name in given:

@@ -37,8 +37,8 @@ class SpeculativeConfig:
     def from_dict(cls, options: Any) -> Self:
         if not isinstance(options, Mapping):
             checks.refuse("speculative_config", "a dict or None", options)
+        options = checks.without_defaults(options, {"draft_tensor_parallel_size": 1})
         checks.known_names("speculative_config", options, [field.name for field in dataclasses.fields(cls)])
-        options = dict(options)
         if options.get("model") in ("ngram", "[ngram]"):
             options = options | {"model": None, "method": options.get("method") or "ngram"}
         elif options.get("model") is not None:
@@ -73,8 +73,9 @@ class SpeculativeConfig:
                 "eagle_aux_hidden_state_layer_ids", self.eagle_aux_hidden_state_layer_ids, "layers"
             ):
                 checks.integer("each of eagle_aux_hidden_state_layer_ids", layer, 0)
-        if self.method == "ngram" and (self.rope_theta or self.eagle_aux_hidden_state_layer_ids is not None):
-            raise ValueError("rope_theta and eagle_aux_hidden_state_layer_ids do not apply to method 'ngram'")
+        for name in ("revision", "rope_theta", "eagle_aux_hidden_state_layer_ids"):
+            if self.method == "ngram" and getattr(self, name) is not None:
+                raise ValueError(f"{name} does not apply to method 'ngram'")
         self._check_synthetic()
 
     @property
@@ -140,6 +141,9 @@ class EngineConfig:
     def from_options(cls, **options: Any) -> Self:
         """From `LLM`'s keyword arguments, where None means the default."""
         known = [*(field.name for field in dataclasses.fields(cls)), *OPTIONS_WITHOUT_EFFECT]
+        options = checks.without_defaults(
+            options, {"enable_chunked_prefill": True, "max_model_len": -1, "swap_space": 0}
+        )
         checks.known_names("LLM", options, known)
         given = {name: value for name, value in options.items() if value is not None}
         given = {name: value for name, value in given.items() if name not in OPTIONS_WITHOUT_EFFECT}

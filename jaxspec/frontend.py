@@ -28,7 +28,7 @@ from jaxspec.text.tokenizer import Tokenizer
 
 logger = logging.getLogger("jaxspec")
 
-Prompt = str | Mapping[str, Any]
+Prompt = str | Mapping[str, Any] | list[int]
 
 
 class Frontend:
@@ -159,8 +159,10 @@ class Frontend:
 
     def _read_prompt(self, prompt: Prompt) -> tuple[str | None, list[int]]:
         fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        if isinstance(prompt, list):
+            fields = {"prompt_token_ids": prompt}
         if not isinstance(fields, Mapping) or not fields:
-            checks.refuse("a prompt", "a string, or a dict with 'prompt' or 'prompt_token_ids'", prompt)
+            checks.refuse("a prompt", "a string, a list of ids, or a dict with 'prompt' or 'prompt_token_ids'", prompt)
         checks.known_names("a prompt", fields, ("prompt", "prompt_token_ids"))
         if "prompt_token_ids" not in fields:
             text = checks.text("prompt", fields["prompt"])

@@ -28,13 +28,14 @@ class LLM:
 
     def generate(
         self,
-        prompts: Prompt | Sequence[Prompt],
+        prompts: Prompt | Sequence[Prompt] | None = None,
         sampling_params: ParamsForAll = None,
         *,
         use_tqdm: bool = True,
         **others: Any,
     ) -> list[RequestOutput]:
         """Completes each prompt, and returns the outputs in the same order. One bad prompt starts none of them."""
+        others = checks.without_defaults(others, {"lora_request": None})
         checks.known_names("generate", others, ("prompts", "sampling_params", "use_tqdm"))
         listed = [prompts] if isinstance(prompts, str | Mapping) else checks.items("prompts", prompts, "prompts")
         pairs = _pair_up(listed, sampling_params)
@@ -51,7 +52,10 @@ class LLM:
         **template_options: Any,
     ) -> list[RequestOutput]:
         """Answers one conversation or many. Also takes `add_generation_prompt`, `continue_final_message`, `tools`."""
-        checks.known_names("chat", template_options, ("add_generation_prompt", "continue_final_message", "tools"))
+        defaults = {"lora_request": None, "chat_template_content_format": "auto"}
+        template_options = checks.without_defaults(template_options, defaults)
+        known = ("chat_template", "chat_template_kwargs", "add_generation_prompt", "continue_final_message", "tools")
+        checks.known_names("chat", template_options, known)
         if not isinstance(chat_template_kwargs, Mapping | None):
             checks.refuse("chat_template_kwargs", "a dict", chat_template_kwargs)
         template = {"chat_template": chat_template, **template_options, **(chat_template_kwargs or {})}

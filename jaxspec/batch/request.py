@@ -13,7 +13,7 @@ from jaxspec.sampling_params import SamplingParams
 Record = dict[str, Any]
 
 # Arguments of the chat call itself, which a row must not reach.
-_NOT_TEMPLATE_VARIABLES = {"self", "messages", "params", "streams", "chat_template"}
+_NOT_TEMPLATE_VARIABLES = {"self", "messages", "conversation", "params", "streams", "chat_template"}
 
 
 @dataclass

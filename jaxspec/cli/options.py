@@ -30,6 +30,12 @@ FLAGS: dict[str, tuple[type, str]] = {
     "gpu_memory_utilization": (float, "The share of the GPU's memory to use."),
     "enable_prefix_caching": (bool, "Reuse the cache for shared prefixes; on by default."),
     "async_scheduling": (bool, "Run ahead of the device; on by default."),
+    "trust_remote_code": (bool, "Has no effect; likewise the next two."),
+    "enforce_eager": (bool, ""),
+    "disable_log_stats": (bool, ""),
+    "tensor_parallel_size": (int, "Must be 1."),
+    "quantization": (str, "Not supported."),
+    "batch_invariant": (bool, "Not supported."),
 }
 
 

@@ -23,6 +23,7 @@ class Parcel:
     def of(cls, arrays: Any) -> "Parcel":
         leaves, tree = jax.tree.flatten(arrays)
         xp: Any = jnp if isinstance(leaves[0], jax.Array) else np
+        leaves = [x.astype(np.int32) if x.dtype == np.int64 else x for x in leaves]  # under JAX's 64-bit mode
         words = [(x.astype(np.int32) if x.dtype == np.bool_ else x.view(np.int32)).reshape(-1) for x in leaves]
         return cls(xp.concatenate(words), tree, tuple((x.shape, x.dtype) for x in leaves))
 

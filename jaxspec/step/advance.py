@@ -10,7 +10,7 @@ from jaxspec.step.state import Emitted, Finish
 
 
 def advance(rows: Rows, logits: Logits, drafts: Drafts, verdict: Verdict) -> tuple[Slots, Emitted]:
-    settings, table, tokens = rows.settings, rows.table, verdict.tokens
+    settings, table, tokens = rows.settings, rows.table, verdict.tokens.astype(jnp.int32)
     offsets, positions = jnp.arange(tokens.shape[1]), rows.next_positions(tokens.shape[1])
 
     # How the request would end at each position, were that position reached.
@@ -20,7 +20,7 @@ def advance(rows: Rows, logits: Logits, drafts: Drafts, verdict: Verdict) -> tup
 
     last = jnp.minimum(verdict.accepted, count_leading(endings == Finish.NOT_YET))
     finish = jnp.where(rows.live, jnp.take_along_axis(endings, last[:, None], axis=1)[:, 0], Finish.NOT_YET)
-    counts = jnp.where(rows.live, last + (finish != Finish.ERROR), 0)
+    counts = jnp.where(rows.live, last + (finish != Finish.ERROR), 0).astype(jnp.int32)
     kept = offsets < counts[:, None]
 
     nowhere = table.tokens.shape[1]

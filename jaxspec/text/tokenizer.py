@@ -60,9 +60,17 @@ class Tokenizer:
         shown = [token for token in tokens if self.is_shown(token, skip_special_tokens)]
         return self._backend.decode(shown, skip_special_tokens=False)
 
+    def batch_decode(self, sequences: Iterable[Iterable[int]], skip_special_tokens: bool = False) -> list[str]:
+        return [self.decode(ids, skip_special_tokens) for ids in sequences]
+
+    def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
+        """None for a token that the vocabulary lacks."""
+        find = self._backend.token_to_id
+        return find(tokens) if isinstance(tokens, str) else list(map(find, tokens))
+
     def apply_chat_template(
         self,
-        messages: Any,
+        conversation: Any,
         *,
         tokenize: bool = True,
         add_generation_prompt: bool = False,
@@ -80,13 +88,15 @@ class Tokenizer:
         if tools is not None:
             tools = checks.items("tools", tools, "JSON schemas")
         variables = {"tools": tools, "documents": None, "add_generation_prompt": add_generation_prompt}
-        prompt = render_chat(
-            self._choose_template(chat_template, has_tools=tools is not None),
-            messages,
-            {**self._named_tokens, **variables, **kwargs},
-            continue_final_message=continue_final_message,
-        )
-        return self.encode(prompt, add_special_tokens=False) if tokenize else prompt  # the template writes the BOS
+        variables = {**self._named_tokens, **variables, **kwargs}
+        template = self._choose_template(chat_template, has_tools=tools is not None)
+
+        def apply(messages: Any) -> str | list[int]:
+            prompt = render_chat(template, messages, variables, continue_final_message=continue_final_message)
+            return self.encode(prompt, add_special_tokens=False) if tokenize else prompt  # the template writes the BOS
+
+        is_many = isinstance(conversation, list) and conversation and all(isinstance(c, list) for c in conversation)
+        return list(map(apply, conversation)) if is_many else apply(conversation)
 
     def mismatch(self, other: "Tokenizer") -> str | None:
         """Why a draft model with the `other` tokenizer cannot serve this one, or None if it can.
