@@ -13,8 +13,6 @@ if importlib.util.find_spec("beartype"):
 # Tests and their subprocesses share compiled programs, away from the user's own cache.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "programs"))
 os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.2")
-# Compiling is most of what the tests cost.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
@@ -25,9 +23,12 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
         pytest.skip("slow; run with --slow")
-    if item.get_closest_marker("gpu"):
-        import jax
+    import jax
 
+    # On tiny models, compiling is all that a test costs.
+    runs_in_earnest = item.get_closest_marker("hub") or item.get_closest_marker("gpu")
+    jax.config.update("jax_disable_most_optimizations", not runs_in_earnest)
+    if item.get_closest_marker("gpu"):
         from jaxspec_kernels.support import why_unsupported
 
         if reason := why_unsupported(jax.devices()[0], "bfloat16", head_dim=64, page_size=64):

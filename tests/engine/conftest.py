@@ -9,7 +9,7 @@ from tests.engine.harness import SIZES
 from tests.tiny import HEADS
 
 
-@pytest.fixture(params=["ngram", "draft_model", "eagle3", "dflash"])
+@pytest.fixture(params=["ngram", "draft_model", "eagle3", pytest.param("dflash", marks=pytest.mark.slow)])
 def drafter(request, tiny_draft):
     """The `speculative_config` of each drafter that the engine must be right for. Add new kinds here."""
     others = {"ngram": {"method": "ngram", "prompt_lookup_min": 1}, "draft_model": {"model": tiny_draft}}

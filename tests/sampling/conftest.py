@@ -14,10 +14,10 @@ def drafters(tiny_model, tiny_draft):
     return heads | {"ngram": {"method": "ngram"}, "draft": {"model": tiny_draft}, "twin": {"model": tiny_model}}
 
 
-@pytest.fixture(
-    params=[("ngram", 7), ("draft", 1), ("draft", 3), ("twin", 3), ("eagle3", 3), ("dflash", 7)],
-    ids="{0[0]}-{0[1]}".format,
-)
+SLOW = [pytest.param(case, marks=pytest.mark.slow) for case in [("draft", 1), ("eagle3", 3)]]
+
+
+@pytest.fixture(params=[("ngram", 7), ("draft", 3), ("twin", 3), ("dflash", 7), *SLOW], ids="{0[0]}-{0[1]}".format)
 def drafting(request, engine):
     """An engine for each drafter and depth that must leave a seed's text alone."""
     return engine(*request.param)
