@@ -88,7 +88,7 @@ def test_reference(name):
 
 
 def test_reference_in_groups(monkeypatch):
-    monkeypatch.setattr(reference, "MAX_GATHERED_POSITIONS", 600)
+    monkeypatch.setattr(reference, "MAX_GATHERED_ON_A_CPU", 600)
     check(reference.paged_attention, SMALL["decode at page edges"], np.float32, 1e-5)
 
 

@@ -10,6 +10,7 @@ from jaxspec_kernels.linear import full_precision
 
 # Segments are attended in groups that gather at most this many positions, which bounds the temporaries.
 MAX_GATHERED_POSITIONS = 1 << 16
+MAX_GATHERED_ON_A_CPU = 1 << 10
 
 
 def paged_attention(
@@ -33,7 +34,14 @@ def paged_attention(
         return out.swapaxes(0, 1).reshape(width, heads, dim)
 
     arguments = (q, segments.rows, segments.starts, segments.counts)
-    group = max(1, MAX_GATHERED_POSITIONS // context)
-    if group >= num_segments:
-        return jax.vmap(attend)(*arguments)
-    return lax.map(lambda segment: attend(*segment), arguments, batch_size=group)
+
+    def in_groups_of(group: int) -> Array:
+        if group >= num_segments:
+            return jax.vmap(attend)(*arguments)
+        return lax.map(lambda segment: attend(*segment), arguments, batch_size=group)
+
+    # A CPU is several times faster while what it gathers stays in its caches.
+    return lax.platform_dependent(
+        cpu=lambda: in_groups_of(max(1, MAX_GATHERED_ON_A_CPU // context)),
+        default=lambda: in_groups_of(max(1, MAX_GATHERED_POSITIONS // context)),
+    )
