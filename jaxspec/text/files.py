@@ -14,10 +14,16 @@ T = TypeVar("T")
 _TOKEN_ROLES = ("bos_token", "eos_token", "unk_token", "sep_token", "pad_token", "cls_token", "mask_token")
 
 
-def read_backend(folder: Path) -> tokenizers.Tokenizer:
+def read_backend(folder: Path) -> Any:
     if not (folder / "tokenizer.json").exists():
         raise ValueError(f"{folder} has no tokenizer.json; pass as `tokenizer` a model or folder that has one")
-    return _read(folder / "tokenizer.json", tokenizers.Tokenizer.from_str)
+    return _read(folder / "tokenizer.json", _parse_backend)
+
+
+def _parse_backend(text: str) -> Any:
+    """An object that encodes and decodes, without the truncation and padding that the file may ask for."""
+    backend: Any = tokenizers.Tokenizer.from_str(json.dumps(json.loads(text) | {"truncation": None, "padding": None}))
+    return backend.compile() if hasattr(backend, "compile") else backend  # a step of its own since tokenizers 1.0
 
 
 def read_named_tokens(folder: Path) -> dict[str, str]:

@@ -6,8 +6,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import tokenizers
-
 from jaxspec import checks
 from jaxspec.text.chat import render_chat
 from jaxspec.text.files import read_backend, read_chat_templates, read_named_tokens
@@ -22,14 +20,12 @@ _TENSOR_OPTIONS = ("padding", "truncation", "max_length", "return_tensors", "ret
 
 
 class Tokenizer:
-    def __init__(
-        self, backend: tokenizers.Tokenizer, named_tokens: Mapping[str, str], chat_templates: Mapping[str, str]
-    ) -> None:
-        backend.no_truncation()
-        backend.no_padding()
+    def __init__(self, backend: Any, named_tokens: Mapping[str, str], chat_templates: Mapping[str, str]) -> None:
         self._backend, self._named_tokens, self._chat_templates = backend, named_tokens, chat_templates
         self.has_chat_template = bool(chat_templates)
-        self._added_tokens = backend.get_added_tokens_decoder()
+        self._added_tokens = (
+            backend.added_tokens if hasattr(backend, "added_tokens") else backend.get_added_tokens_decoder()
+        )
         self._special_ids = {
             token
             for token, added in self._added_tokens.items()
@@ -53,7 +49,7 @@ class Tokenizer:
         return self._backend.get_vocab()
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return self._backend.encode(checks.text("text", text), add_special_tokens=add_special_tokens).ids
+        return list(self._backend.encode(checks.text("text", text), add_special_tokens=add_special_tokens).ids)
 
     def decode(self, ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
         tokens = checks.token_ids("ids", ids if isinstance(ids, Iterable) else [ids])
