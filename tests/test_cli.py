@@ -57,8 +57,9 @@ def test_the_benchmark_shapes_have_the_published_sizes(shape, parameters):
     assert sum(shape[0] * (shape[1:] or (1,))[0] for shape in shapes) == parameters
 
 
-def test_bench_step_labels_its_rows(tiny_model, tmp_path, capsys):
-    options = ["--drafter", HEADS / "eagle3", "--context", 16, "--acceptance-length", 3, "--json", tmp_path / "rows"]
+@pytest.mark.parametrize("drafter", ["ngram", pytest.param(HEADS / "eagle3", marks=pytest.mark.slow)])
+def test_bench_step_labels_its_rows(tiny_model, tmp_path, capsys, drafter):
+    options = ["--drafter", drafter, "--context", 16, "--acceptance-length", 3, "--json", tmp_path / "rows"]
     assert run("bench", "step", "--shape", tiny_model, *options) == 0
     (row,) = json.loads((tmp_path / "rows").read_text())
     assert (row["weights"], row["depth"], row["tokens_per_step"]) == ("random", 3, 3)

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.bench.floor import floor_seconds, measure_ceilings
@@ -117,4 +118,4 @@ def _fill_caches(llm: LLM) -> None:
 
 @functools.partial(jax.jit, donate_argnums=0, keep_unused=True)
 def _random_like(x: jax.Array) -> jax.Array:
-    return jax.random.normal(jax.random.key(0), x.shape, x.dtype)
+    return jax.random.normal(jax.random.key(0), x.shape, x.dtype) if jnp.issubdtype(x.dtype, jnp.floating) else x
