@@ -172,14 +172,19 @@ class EngineConfig:
             checks.integer("seed", self.seed)
         if self.revision is not None:
             checks.text("revision", self.revision)
-        for name, only in {"tensor_parallel_size": 1, "quantization": None, "batch_invariant": False}.items():
-            if getattr(self, name) != only:
-                raise ValueError(f"{name}={getattr(self, name)!r} is not supported; it must be {only}")
+        if self.tensor_parallel_size != 1:
+            raise ValueError(f"tensor_parallel_size={self.tensor_parallel_size!r} is not supported; it must be 1")
+        if self.quantization is not None:
+            checks.choice("quantization", self.quantization, ("fp8",))
+        method = self.speculative_config and self.speculative_config.rejection_sample_method
+        if self.batch_invariant and method == "standard":
+            raise ValueError("batch_invariant=True needs rejection_sample_method 'coupled', not 'standard'")
 
     def result_settings(self) -> dict[str, Any]:
-        """The options that change results by more than rounding, as JSON values."""
+        """The options that change results by more than rounding, or promise not to, as JSON values."""
         names = ("model", "tokenizer", "skip_tokenizer_init", "revision", "dtype", "seed", "max_model_len")
         settings = {name: getattr(self, name) for name in names} | {"random_weights": self.load_format == "dummy"}
+        settings |= {name: getattr(self, name) for name in ("quantization", "batch_invariant") if getattr(self, name)}
         speculative = self.speculative_config
         if speculative is not None and speculative.rejection_sample_method != "coupled":
             given = {name: value for name, value in dataclasses.asdict(speculative).items() if value is not None}

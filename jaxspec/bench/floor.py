@@ -13,7 +13,7 @@ from jaxspec.drafters.draft_model import DraftModel
 from jaxspec.drafters.head import HeadDrafter
 from jaxspec.models.config import ModelConfig
 from jaxspec.step.state import Setup
-from jaxspec_kernels.linear import linear
+from jaxspec_kernels.linear.reference import matmul
 
 
 class Ceilings(NamedTuple):
@@ -26,9 +26,9 @@ def measure_ceilings(dtype: DTypeLike) -> Ceilings:
     block = jnp.tile(jax.random.normal(key, (1 << 10, 4096), dtype), (32 if on_cpu else 512, 1))
     square = jax.random.normal(key, (1024 if on_cpu else 8192,) * 2, dtype)
     # Whichever reads faster: a reduction on a GPU, a product with a vector on a CPU.
-    readers = (jnp.max, lambda x: linear(x[:1], x, dtype))
+    readers = (jnp.max, lambda x: matmul(x[:1], x, dtype))
     read = min(_best_seconds(jax.jit(reader), block) for reader in readers)
-    multiply = _best_seconds(jax.jit(lambda x: linear(x, x, dtype)), square)
+    multiply = _best_seconds(jax.jit(lambda x: matmul(x, x, dtype)), square)
     return Ceilings(block.nbytes / read, 2 * len(square) ** 3 / multiply)
 
 

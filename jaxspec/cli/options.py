@@ -34,8 +34,8 @@ FLAGS: dict[str, tuple[type, str]] = {
     "enforce_eager": (bool, ""),
     "disable_log_stats": (bool, ""),
     "tensor_parallel_size": (int, "Must be 1."),
-    "quantization": (str, "Not supported."),
-    "batch_invariant": (bool, "Not supported."),
+    "quantization": (str, "'fp8' stores the projections' weights in 8 bits."),
+    "batch_invariant": (bool, "The same bits whatever the batch, on a Hopper GPU."),
 }
 
 

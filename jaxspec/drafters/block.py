@@ -23,13 +23,14 @@ class BlockDrafter(HeadDrafter):
         return empty_cache(self.config, num_pages, page_size, dtype)
 
     def prefill(self, weights: Weights, state: Cache, rows: Rows, segments: Segments, features: Features) -> Cache:
-        context = BlockHead(self.config, weights).context(features, segments.positions(features.shape[1]))
-        return tuple(write_pages(pages, k, v, segments) for pages, (k, v) in zip(state, context, strict=True))
+        context = BlockHead(self.config, weights, self.kernels).context(features, segments.positions(features.shape[1]))
+        places = segments.places(features.shape[1], state[0])
+        return tuple(write_pages(pages, k, v, places) for pages, (k, v) in zip(state, context, strict=True))
 
     def propose(
         self, weights: Weights, state: Cache, rows: Rows, usable: Int[Array, "rows"], depth: int, choose: Choose
     ) -> tuple[Drafts, Cache]:
-        head, ids = BlockHead(self.config, weights), weights.get("token_ids")
+        head, ids = BlockHead(self.config, weights, self.kernels), weights.get("token_ids")
         unused = 0 if self.config.sample_from_anchor else 1
         width = depth + unused
         block = jnp.where(jnp.arange(width) == 0, rows.last_tokens[:, None], self.config.mask_token_id)

@@ -34,7 +34,11 @@ class Eagle(HeadDrafter):
     ) -> EagleState:
         """Also replaces what drafting wrote from the head's own states. Only keys and values are kept of this pass,
         so the compiler drops the rest of its last layer."""
-        head, owners, width = EagleHead(self.config, weights), rows.select(segments.rows), features.shape[1]
+        head, owners, width = (
+            EagleHead(self.config, weights, self.kernels),
+            rows.select(segments.rows),
+            features.shape[1],
+        )
         positions, states = segments.positions(width), head.state_from_features(features)
         attend = PagedAttend(self.config, state.cache, segments, self.kernels)
         head(owners.tokens_at(positions + 1), states, positions, attend)
@@ -47,7 +51,7 @@ class Eagle(HeadDrafter):
     def propose(
         self, weights: Weights, state: EagleState, rows: Rows, usable: Int[Array, "rows"], depth: int, choose: Choose
     ) -> tuple[Drafts, EagleState]:
-        head, ids = EagleHead(self.config, weights), weights.get("token_ids")
+        head, ids = EagleHead(self.config, weights, self.kernels), weights.get("token_ids")
 
         def draft(carry: tuple[Cache, Array], token: Array, offset: Array) -> tuple[tuple[Cache, Array], Array]:
             segments = rows.segments(rows.lengths + offset - 2, (offset < usable).astype(jnp.int32))

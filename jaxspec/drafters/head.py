@@ -63,13 +63,17 @@ class PagedAttend:
 
     def __call__(self, layer: int, q: Array, k: Array, v: Array) -> Array:
         config, segments, causal = self.config, self.segments, not self.config.drafts_blocks
-        pages = write_pages(self.cache[layer], k, v, segments)
+        width = q.shape[1]
+        pages = write_pages(self.cache[layer], k, v, segments.places(width, self.cache[layer]))
         self.cache = (*self.cache[:layer], pages, *self.cache[layer + 1 :])
         if config.sliding_window and config.slides(layer):
             # EAGLE's window counts the query's own position. A block's window ends before the block.
             segments = _looking_back(segments, config.sliding_window - causal, page_size=pages.shape[3])
             causal = causal or not config.sliding_non_causal
-        return paged_attention(q, pages, segments, kernels=self.kernels, causal=causal)
+        attended = paged_attention(
+            q.reshape(-1, *q.shape[2:]), pages, segments, width, kernels=self.kernels, causal=causal
+        )
+        return attended.reshape(q.shape)
 
 
 def _looking_back(segments: Segments, reach: int, page_size: int) -> Segments:

@@ -1,8 +1,6 @@
 """From options to a running engine. Whatever can be refused is refused before the weights load."""
 
 import contextlib
-import functools
-import logging
 import os
 from pathlib import Path
 
@@ -17,11 +15,13 @@ from jaxspec.drafters.draft_model import DraftModel
 from jaxspec.drafters.eagle import Eagle
 from jaxspec.drafters.ngram import NgramLookup
 from jaxspec.engine.depth import FIRST_DEPTH, LADDER
+from jaxspec.engine.kernel_choice import choose_kernels
 from jaxspec.engine.loop import Engine, Policy
 from jaxspec.engine.memory import plan_limits
 from jaxspec.engine.runner import Runner
 from jaxspec.engine.scheduler import DrafterNeeds
 from jaxspec.loading.checkpoint import Checkpoint, load_weights
+from jaxspec.loading.placement import Placement
 from jaxspec.loading.random import random_weights
 from jaxspec.models.config import ModelConfig
 from jaxspec.models.head_config import HeadConfig
@@ -30,9 +30,6 @@ from jaxspec.models.layers import Weights
 from jaxspec.sampling.verifiers import RejectionVerifier, SyntheticVerifier, Verifier
 from jaxspec.step.state import Models, Setup
 from jaxspec_kernels import Kernels
-from jaxspec_kernels.support import why_unsupported
-
-logger = logging.getLogger("jaxspec")
 
 
 def build_engine(config: EngineConfig, target: Checkpoint, draft: Checkpoint | None) -> Engine:
@@ -41,7 +38,8 @@ def build_engine(config: EngineConfig, target: Checkpoint, draft: Checkpoint | N
     dtype = config.dtype if config.dtype != "auto" else "float32" if on_cpu else "bfloat16"
     shapes = [checkpoint.config for checkpoint in (target, draft) if checkpoint is not None]
     head = draft.config if draft is not None and isinstance(draft.config, HeadConfig) else None
-    kernels = _choose_kernels(config, device, dtype, shapes)
+    kernels = choose_kernels(config, device, dtype, shapes)
+    placement = Placement(fp8=config.quantization == "fp8")
     max_depth, adapts = _depth(speculative, head)
     limits = plan_limits(
         config,
@@ -51,12 +49,13 @@ def build_engine(config: EngineConfig, target: Checkpoint, draft: Checkpoint | N
         adapts_depth=adapts,
         uses_xla_attention=kernels == "xla",
         device=device,
+        placement=placement,
     )
 
     def load(checkpoint: Checkpoint) -> Weights:
         if config.load_format == "dummy":
-            return random_weights(checkpoint.config, dtype, seed=0)
-        return load_weights(checkpoint, dtype)
+            return random_weights(checkpoint.config, dtype, seed=0, placement=placement)
+        return load_weights(checkpoint, dtype, placement)
 
     weights = load(target)
     draft_weights = {} if draft is None else weights if draft.folder == target.folder else load(draft)
@@ -89,19 +88,6 @@ def start_jax(gpu_memory_utilization: float = EngineConfig.gpu_memory_utilizatio
         del os.environ["XLA_CLIENT_MEM_FRACTION"]
 
 
-def _choose_kernels(config: EngineConfig, device: jax.Device, dtype: str, models: list[ModelConfig]) -> Kernels:
-    if config.kernels == "xla":
-        return "xla"
-    reason = next(filter(None, (why_unsupported(device, dtype, m.head_dim, config.block_size) for m in models)), None)
-    if reason is None:
-        return "pallas"
-    if config.kernels == "pallas":
-        raise ValueError(f"kernels='pallas' cannot be used: {reason}; use 'auto' or 'xla'")
-    if device.platform != "cpu":
-        _warn_once(f"using XLA attention, which is slower than the Pallas kernels: {reason}")
-    return "xla"
-
-
 def _drafter(
     speculative: SpeculativeConfig, kernels: Kernels, target: ModelConfig, draft: ModelConfig | None = None
 ) -> Drafter:
@@ -132,8 +118,3 @@ def _verifier(speculative: SpeculativeConfig | None) -> Verifier:
         return Verifier()
     kinds = {"coupled": Verifier, "standard": RejectionVerifier, "synthetic": SyntheticVerifier}
     return kinds[speculative.rejection_sample_method](speculative.samples_drafts)
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    logger.warning(message)

@@ -2,7 +2,6 @@
 
 import ctypes
 import logging
-import math
 import os
 from collections.abc import Sequence
 
@@ -13,6 +12,7 @@ from jax.typing import DTypeLike
 from jaxspec.config import EngineConfig
 from jaxspec.engine.depth import MAX_ADAPTIVE_TOKENS
 from jaxspec.engine.limits import SEGMENT_WIDTH, Limits
+from jaxspec.loading.placement import AS_STORED, Placement
 from jaxspec.models.config import ModelConfig
 from jaxspec.step.prefill import SCORED_SEGMENTS
 from jaxspec_kernels.attention.reference import MAX_GATHERED_POSITIONS
@@ -35,6 +35,7 @@ def plan_limits(
     adapts_depth: bool,
     uses_xla_attention: bool,
     device: jax.Device,
+    placement: Placement = AS_STORED,
 ) -> Limits:
     """`models` are the target, then the drafter if it has weights."""
     target, on_cpu, page_size = models[0], device.platform == "cpu", config.block_size
@@ -54,8 +55,8 @@ def plan_limits(
     if uses_xla_attention:
         activations += _gathered_bytes(target, max_len, max(slots, prefill_tokens // SEGMENT_WIDTH), item_bytes)
     fixed = {
-        "the target's weights": _weight_bytes(target, item_bytes),
-        "the drafter's weights": sum(_weight_bytes(model, item_bytes) for model in models[1:]),
+        "the target's weights": placement.size(target, item_bytes),
+        "the drafter's weights": sum(placement.size(model, item_bytes) for model in models[1:]),
         "logits": logit_rows * target.vocab_size * 4 * LOGIT_COPIES,
         "activations": activations,
         "slots": slots * max_len * 4 * 4,
@@ -100,10 +101,6 @@ def _card_bytes(device: jax.Device) -> int:
     except OSError:
         return 0
     return size.value
-
-
-def _weight_bytes(model: ModelConfig, item_bytes: int) -> int:
-    return item_bytes * sum(map(math.prod, model.weight_shapes().values()))
 
 
 def _gathered_bytes(model: ModelConfig, context: int, segments: int, item_bytes: int) -> int:

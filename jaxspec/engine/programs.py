@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxspec.engine import plans
+from jaxspec.engine.launching import ONE_GRAPH, OVERLAPPED, overlap_pays
 from jaxspec.engine.limits import Limits
 from jaxspec.engine.parcel import Parcel
 from jaxspec.sampling.rows import Slots
@@ -19,14 +20,7 @@ from jaxspec.step.decode import decode
 from jaxspec.step.prefill import prefill, prefill_drafter, score_prompts
 from jaxspec.step.state import Emitted, Models, Setup, State
 
-# Outside a CUDA graph, a `cond` makes the host wait for its predicate. These put every step into one graph.
-COMPILER_OPTIONS: dict[str, Any] = {
-    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE,DYNAMIC_SLICE_FUSION",
-    "xla_gpu_graph_min_graph_size": 1,
-    "xla_enable_command_buffers_during_profiling": True,
-}
-
-_step = functools.partial(jax.jit, static_argnames="setup", donate_argnames="state", compiler_options=COMPILER_OPTIONS)
+_step = functools.partial(jax.jit, static_argnames="setup", donate_argnames="state")
 
 
 class Receipt(NamedTuple):
@@ -98,12 +92,15 @@ class Programs:
         pool = ThreadPoolExecutor(min(8, os.cpu_count() or 1))
         try:
             missing = [shape for shape in shapes if shape not in self.compiled]
-            futures = [pool.submit(self.trace(shape).lower().compile) for shape in missing]
+            futures = [pool.submit(self.trace(shape).lower().compile, self.options(shape)) for shape in missing]
             for shape, future in zip(missing, futures, strict=True):
                 self.compiled[shape] = future.result()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
         self.compile_seconds += time.perf_counter() - start
+
+    def options(self, shape: Shape) -> dict[str, Any]:
+        return OVERLAPPED if shape.kind == "decode" and overlap_pays(self.setup) else ONE_GRAPH
 
     def trace(self, shape: Shape) -> jax.stages.Traced:
         setup, models, state = self.setup, self._models, self._state

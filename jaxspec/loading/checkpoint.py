@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import jax
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -18,9 +17,11 @@ from jaxspec.loading.head_layout import match_head_tensors, with_standard_names
 from jaxspec.loading.hub import fetch_folder, fetch_subfolder
 from jaxspec.loading.layout import match_tensors
 from jaxspec.loading.native import WEIGHTS, is_native, load_native_weights, read_native
+from jaxspec.loading.placement import AS_STORED, Placement
 from jaxspec.loading.weight_files import head_tensors, model_tensors
 from jaxspec.models.config import ModelConfig
 from jaxspec.models.head_config import HeadConfig
+from jaxspec.models.layers import Weights
 
 
 @dataclass(frozen=True)
@@ -49,12 +50,12 @@ def open_model(name: str, folder: Path) -> Checkpoint:
         return Checkpoint(name, folder, parse_config(raw), _end_token_ids(raw) | _end_token_ids(generation))
 
 
-def load_weights(checkpoint: Checkpoint, dtype: DTypeLike) -> dict[str, jax.Array]:
+def load_weights(checkpoint: Checkpoint, dtype: DTypeLike, placement: Placement = AS_STORED) -> Weights:
     """The weights that `checkpoint.config.weight_shapes()` names, on the default device."""
     name, folder, config = checkpoint.name, checkpoint.folder, checkpoint.config
     if is_native(folder):
         fetch_subfolder(name, folder, WEIGHTS)
-        return load_native_weights(folder, config, dtype)
+        return load_native_weights(folder, config, dtype, placement)
     stored = head_tensors(name, folder) if isinstance(config, HeadConfig) else model_tensors(name, folder)
     with refusing(name):
         if not isinstance(config, HeadConfig):
@@ -64,8 +65,10 @@ def load_weights(checkpoint: Checkpoint, dtype: DTypeLike) -> dict[str, jax.Arra
         else:
             raise ValueError("it has neither model.safetensors nor pytorch_model.bin")
     # The embedding and the head go first, so that their temporary copies are gone before memory fills up.
-    order = sorted(parts, key=lambda weight: weight.startswith("layers."))
-    return {weight: _load_joined(parts[weight], np.int32 if weight == "token_ids" else dtype) for weight in order}
+    weights: Weights = {}
+    for weight in sorted(parts, key=lambda weight: weight.startswith("layers.")):
+        weights |= placement.place(config, weight, _joined(parts[weight], np.int32 if weight == "token_ids" else dtype))
+    return weights
 
 
 def read_config(name: str, folder: Path) -> Json:
@@ -91,10 +94,9 @@ def _is_head(name: str, folder: Path) -> bool:
     return may_be_head(raw) and detect_method(raw, with_standard_names(head_tensors(name, folder))) is not None
 
 
-def _load_joined(parts: list[StoredTensor], dtype: DTypeLike) -> jax.Array:
-    # NumPy joins and casts, since XLA would compile for each shape. Nobody else holds `joined`, so JAX may alias it.
-    joined = np.concatenate([part.read() for part in parts], dtype=dtype, casting="unsafe")
-    return jax.device_put(joined).block_until_ready()  # or host copies would queue up behind the transfers
+def _joined(parts: list[StoredTensor], dtype: DTypeLike) -> np.ndarray:
+    # NumPy joins and casts, since XLA would compile for each shape. Nobody else holds the result, so JAX may alias it.
+    return np.concatenate([part.read() for part in parts], dtype=dtype, casting="unsafe")
 
 
 def _end_token_ids(raw: Json) -> frozenset[int]:

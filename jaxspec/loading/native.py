@@ -10,13 +10,13 @@ import typing
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 from jax.typing import DTypeLike
 
 from jaxspec import checks
 from jaxspec.loading import store
 from jaxspec.loading.hub import SMALL_FILES
+from jaxspec.loading.placement import AS_STORED, Placement
 from jaxspec.models.config import LinearScaling, Llama3Scaling, ModelConfig, YarnScaling
 from jaxspec.models.head_config import HeadConfig
 from jaxspec.models.layers import Weights
@@ -51,19 +51,20 @@ def read_native(folder: Path) -> tuple[ModelConfig | HeadConfig, frozenset[int]]
         raise ValueError(f"cannot use {folder / MANIFEST}: {error}") from None
 
 
-def load_native_weights(folder: Path, config: ModelConfig, dtype: DTypeLike) -> Weights:
+def load_native_weights(
+    folder: Path, config: ModelConfig, dtype: DTypeLike, placement: Placement = AS_STORED
+) -> Weights:
     """The weights that `config.weight_shapes()` names, on the default device."""
     shapes = config.weight_shapes()
     arrays = store.read_arrays(folder / WEIGHTS, shapes)
     if "token_ids" in arrays:
         checks.token_ids(f"token_ids in {folder}", arrays["token_ids"], vocab_size=config.vocab_size)
-
-    def place(name: str) -> jax.Array:
-        # NumPy casts, since XLA would compile for each shape. Waiting lets each host copy go before the next is made.
-        cast = arrays.pop(name).astype(np.int32 if name == "token_ids" else dtype, copy=False)
-        return jax.device_put(cast).block_until_ready()
-
-    return {name: place(name) for name in shapes}
+    weights: Weights = {}
+    for name in shapes:  # NumPy casts, since XLA would compile for each shape
+        weights |= placement.place(
+            config, name, arrays.pop(name).astype(np.int32 if name == "token_ids" else dtype, copy=False)
+        )
+    return weights
 
 
 def save_native(

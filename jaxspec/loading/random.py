@@ -8,21 +8,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from jaxspec.loading.placement import AS_STORED, Placement
 from jaxspec.models.config import ModelConfig
+from jaxspec.models.layers import Weights
 
 
-def random_weights(config: ModelConfig, dtype: DTypeLike, seed: int) -> dict[str, jax.Array]:
+def random_weights(config: ModelConfig, dtype: DTypeLike, seed: int, placement: Placement = AS_STORED) -> Weights:
     """Matrices keep the variance of their input, so activations and logits stay near 1. Norms are 1, biases 0."""
     shapes = config.weight_shapes()
     keys = np.random.default_rng(seed % 2**64).integers(2**32, size=(len(shapes), 2), dtype=np.uint32)
-    weights = {
-        name: _random_matrix(key, shape, jnp.dtype(dtype))
-        if len(shape) == 2
-        else jax.device_put(np.full(shape, "norm" in name, dtype))
-        for key, (name, shape) in zip(keys, shapes.items(), strict=True)
-    }
-    if "token_ids" in shapes:
-        weights["token_ids"] = jax.device_put(np.arange(*shapes["token_ids"], dtype=np.int32))
+    weights: Weights = {}
+    for key, (name, shape) in zip(keys, shapes.items(), strict=True):
+        if len(shape) == 2:
+            weight = _random_matrix(key, shape, jnp.dtype(dtype))
+        else:
+            weight = np.arange(*shape, dtype=np.int32) if name == "token_ids" else np.full(shape, "norm" in name, dtype)
+        weights |= placement.place(config, name, weight)
     return weights
 
 

@@ -1,85 +1,78 @@
 """The layers of a Llama-style decoder. Each wraps the arrays that it finds under its name in `weights`."""
 
+import functools
+from typing import Any
+
 import jax
-import jax.numpy as jnp
 from flax import nnx
-from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxspec.models.config import ModelConfig
-from jaxspec.models.rope import Rotation
 from jaxspec_kernels import Kernels
-from jaxspec_kernels.attention import KVPages, Segments, paged_attention, write_pages
-from jaxspec_kernels.linear import linear
+from jaxspec_kernels.attention import KVPages, Segments, paged_attention
+from jaxspec_kernels.linear import Norm, Projection, linear
+from jaxspec_kernels.qkv import Rotation, project_and_write, split_heads
 
 Weights = dict[str, Array]
 Hidden = Float[Array, "segments width hidden"]
+Flat = Float[Array, "tokens hidden"]  # the segments' tokens end to end, then padding
+
+nnx.register_data_type(Norm)
 
 
 class Linear(nnx.Module):
-    def __init__(self, weights: Weights, name: str) -> None:
-        self.weight = nnx.Param(weights[f"{name}.weight"])
-        self.bias = nnx.Param(weights[f"{name}.bias"]) if f"{name}.bias" in weights else None
-
-    def __call__(self, x: Float[Array, "*tokens inputs"]) -> Float[Array, "*tokens outputs"]:
-        y = linear(x, self.weight[...], x.dtype)
-        return y if self.bias is None else y + self.bias[...]
-
-
-class RMSNorm(nnx.Module):
-    def __init__(self, weights: Weights, name: str, eps: float) -> None:
-        self.weight = nnx.Param(weights[f"{name}.weight"])
-        self.eps = eps
-
-    def __call__(self, x: Float[Array, "*tokens features"]) -> Float[Array, "*tokens features"]:
-        wide = x.astype(jnp.float32)
-        normed = wide * lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + self.eps)
-        return normed.astype(x.dtype) * self.weight[...]
-
-
-class MLP(nnx.Module):
-    def __init__(self, weights: Weights, name: str) -> None:
-        self.gate_up = Linear(weights, f"{name}.gate_up")
-        self.down = Linear(weights, f"{name}.down")
-
-    def __call__(self, x: Hidden) -> Hidden:
-        gate, up = jnp.split(self.gate_up(x), 2, axis=-1)
-        return self.down(jax.nn.silu(gate) * up)
-
-
-class Attention(nnx.Module):
-    def __init__(self, weights: Weights, name: str, config: ModelConfig) -> None:
-        self.config = config
-        self.qkv = Linear(weights, f"{name}.qkv")
-        self.out = Linear(weights, f"{name}.out")
-        if config.qk_norm:
-            self.q_norm = RMSNorm(weights, f"{name}.q_norm", config.rms_norm_eps)
-            self.k_norm = RMSNorm(weights, f"{name}.k_norm", config.rms_norm_eps)
-
-    def project(self, x: Float[Array, "segments width inputs"], rotation: Rotation) -> tuple[Array, Array, Array]:
-        """Queries, keys and values, each `[segments, width, heads, dim]`."""
-        config = self.config
-        heads = self.qkv(x).reshape(*x.shape[:2], -1, config.head_dim)
-        q, k, v = jnp.split(heads, [config.num_heads, config.num_heads + config.num_kv_heads], axis=2)
-        if config.qk_norm:
-            q, k = self.q_norm(q), self.k_norm(k)
-        return rotation.apply(q), rotation.apply(k), v
-
-    def combine(self, attended: Float[Array, "segments width heads dim"]) -> Hidden:
-        return self.out(attended.reshape(*attended.shape[:2], -1))
-
-
-class DecoderLayer(nnx.Module):
-    def __init__(self, weights: Weights, name: str, config: ModelConfig, kernels: Kernels) -> None:
+    def __init__(self, weights: Weights, name: str, kernels: Kernels) -> None:
+        scale, bias = weights.get(f"{name}.scale"), weights.get(f"{name}.bias")
+        self.projection = nnx.data(Projection(weights[f"{name}.weight"], scale, bias))
         self.kernels = kernels
-        self.attention_norm = RMSNorm(weights, f"{name}.attention_norm", config.rms_norm_eps)
-        self.attention = Attention(weights, f"{name}.attention", config)
-        self.mlp_norm = RMSNorm(weights, f"{name}.mlp_norm", config.rms_norm_eps)
-        self.mlp = MLP(weights, f"{name}.mlp")
 
-    @jax.jit  # traced and lowered once for all layers; XLA inlines the calls
-    def __call__(self, x: Hidden, pages: KVPages, segments: Segments, rotation: Rotation) -> tuple[Hidden, KVPages]:
-        q, k, v = self.attention.project(self.attention_norm(x), rotation)
-        pages = write_pages(pages, k, v, segments)
-        x = x + self.attention.combine(paged_attention(q, pages, segments, kernels=self.kernels))
-        return x + self.mlp(self.mlp_norm(x)), pages
+    def __call__(self, x: Float[Array, "*tokens inputs"], **fused: Any) -> Float[Array, "*tokens outputs"]:
+        return linear(x, self.projection, kernels=self.kernels, **fused)
+
+
+def rms_norm(weights: Weights, name: str, config: ModelConfig) -> Norm:
+    return Norm(weights[f"{name}.weight"], config.rms_norm_eps)
+
+
+class Block(nnx.Module):
+    """A layer but for its attention, which differs between the cache, training and the heads."""
+
+    def __init__(self, weights: Weights, name: str, config: ModelConfig, kernels: Kernels) -> None:
+        self.kv_heads, self.kernels = config.num_kv_heads, kernels
+        has_norm = f"{name}.attention_norm.weight" in weights  # EAGLE's first layer has none
+        self.attention_norm = rms_norm(weights, f"{name}.attention_norm", config) if has_norm else None
+        self.qkv = Linear(weights, f"{name}.attention.qkv", kernels)
+        self.q_norm, self.k_norm = (
+            rms_norm(weights, f"{name}.attention.{part}_norm", config) if config.qk_norm else None for part in "qk"
+        )
+        self.out = Linear(weights, f"{name}.attention.out", kernels)
+        self.mlp_norm = rms_norm(weights, f"{name}.mlp_norm", config)
+        self.gate_up = Linear(weights, f"{name}.mlp.gate_up", kernels)
+        self.down = Linear(weights, f"{name}.mlp.down", kernels)
+
+    @property
+    def head_norms(self) -> tuple[Norm, Norm] | None:
+        return None if self.q_norm is None or self.k_norm is None else (self.q_norm, self.k_norm)
+
+    def project(self, x: Array, rotation: Rotation, *, is_normed: bool = False) -> tuple[Array, Array, Array]:
+        """Queries, keys and values, each `[*tokens, heads, dim]`."""
+        projected = self.qkv(x, norm=None if is_normed else self.attention_norm)
+        return split_heads(projected, self.kv_heads, self.head_norms, rotation)
+
+    def finish(
+        self, x: Float[Array, "*tokens hidden"], attended: Float[Array, "*tokens heads dim"]
+    ) -> Float[Array, "*tokens hidden"]:
+        x = self.out(attended.reshape(*x.shape[:-1], -1), residual=x)
+        return self.down(self.gate_up(x, norm=self.mlp_norm, gated=True), residual=x)
+
+
+class DecoderLayer(Block):
+    @functools.partial(jax.jit, static_argnames="width")  # traced and lowered once for all layers
+    def __call__(
+        self, x: Flat, pages: KVPages, segments: Segments, width: int, rotation: Rotation, places: Int[Array, "tokens"]
+    ) -> tuple[Flat, KVPages]:
+        assert self.attention_norm is not None
+        q, pages = project_and_write(
+            x, self.qkv.projection, self.attention_norm, self.head_norms, rotation, pages, places, kernels=self.kernels
+        )
+        return self.finish(x, paged_attention(q, pages, segments, width, kernels=self.kernels)), pages

@@ -1,28 +1,19 @@
 """Rotary position embeddings."""
 
 import math
-from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from jaxspec.models.config import LinearScaling, Llama3Scaling, ModelConfig, YarnScaling
+from jaxspec_kernels.qkv import Rotation
 
 
-class Rotation(NamedTuple):
-    cos: Float[Array, "segments width 1 half"]
-    sin: Float[Array, "segments width 1 half"]
-
-    @classmethod
-    def at(cls, positions: Int[Array, "segments width"], config: ModelConfig) -> "Rotation":
-        angles = positions[..., None, None].astype(jnp.float32) * _frequencies(config).astype(np.float32)
-        gain = config.rope_scaling.attention_factor if isinstance(config.rope_scaling, YarnScaling) else 1.0
-        return cls(jnp.cos(angles) * gain, jnp.sin(angles) * gain)
-
-    def apply(self, x: Float[Array, "segments width heads dim"]) -> Float[Array, "segments width heads dim"]:
-        a, b = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-        return jnp.concatenate([a * self.cos - b * self.sin, b * self.cos + a * self.sin], axis=-1).astype(x.dtype)
+def rotation_at(positions: Int[Array, "*tokens"], config: ModelConfig) -> Rotation:
+    angles = positions[..., None].astype(jnp.float32) * _frequencies(config).astype(np.float32)
+    gain = config.rope_scaling.attention_factor if isinstance(config.rope_scaling, YarnScaling) else 1.0
+    return Rotation(jnp.cos(angles) * gain, jnp.sin(angles) * gain)
 
 
 def _frequencies(config: ModelConfig) -> np.ndarray:

@@ -6,11 +6,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxspec.models.config import ModelConfig
-from jaxspec.models.layers import DecoderLayer, Hidden, RMSNorm, Weights
-from jaxspec.models.rope import Rotation
+from jaxspec.models.layers import DecoderLayer, Flat, Hidden, Linear, Weights, rms_norm
+from jaxspec.models.rope import rotation_at
 from jaxspec_kernels import Kernels
 from jaxspec_kernels.attention import Segments, empty_pages
-from jaxspec_kernels.linear import linear
+from jaxspec_kernels.linear import pad_tokens
 
 Cache = tuple[Array, ...]  # one array of pages per layer
 
@@ -19,35 +19,45 @@ class Transformer(nnx.Module):
     """Built inside a trace, around weights that crossed the jit boundary as plain arrays."""
 
     def __init__(self, config: ModelConfig, weights: Weights, kernels: Kernels) -> None:
-        self.config = config
+        self.config, self.kernels = config, kernels
         self.embed = nnx.Param(weights["embed.weight"])
         self.layers = nnx.List(
             [DecoderLayer(weights, f"layers.{i}", config, kernels) for i in range(config.num_layers)]
         )
-        self.norm = RMSNorm(weights, "norm", config.rms_norm_eps)
-        self.head = self.embed if config.tie_embeddings else nnx.Param(weights["head.weight"])
+        self.norm = rms_norm(weights, "norm", config)
+        self.head = Linear(weights, "head" if "head.weight" in weights else "embed", kernels)
 
     def __call__(self, tokens: Int[Array, "segments width"], cache: Cache, segments: Segments) -> tuple[Hidden, Cache]:
-        """Writes the tokens' keys and values to the cache, and returns their final, normed states."""
+        """Writes the tokens' keys and values to the cache, and returns their final states."""
         hidden, _, cache = self.with_features(tokens, cache, segments, taps=())
         return hidden, cache
 
     def with_features(
         self, tokens: Int[Array, "segments width"], cache: Cache, segments: Segments, taps: tuple[int, ...]
     ) -> tuple[Hidden, Float[Array, "segments width tapped"], Cache]:
-        """Also returns, side by side, the states that enter the layers in `taps`; past the last, the final one."""
-        x = jnp.take(self.embed[...], tokens, axis=0, mode="clip")
-        rotation = Rotation.at(segments.positions(tokens.shape[1]), self.config)
+        """Also returns, side by side, the states that enter the layers in `taps`; past the last, the normed final."""
+        width = tokens.shape[1]
+
+        def flat(values: Array, padding: int = 0) -> Array:
+            return values.ravel() if self.kernels == "xla" else pad_tokens(values.ravel(), padding)
+
+        def by_segment(x: Flat) -> Array:
+            return x[: tokens.size].reshape(*tokens.shape, x.shape[-1])
+
+        x = jnp.take(self.embed[...], flat(tokens), axis=0, mode="clip")
+        rotation = rotation_at(flat(segments.positions(width)), self.config)
+        places = flat(segments.places(width, cache[0]), padding=cache[0].size // self.config.head_dim)
         states, written = [], []
         for layer, pages in zip(self.layers, cache, strict=True):
             states.append(x)
-            x, pages = layer(x, pages, segments, rotation)
+            x, pages = layer(x, pages, segments, width, rotation, places)
             written.append(pages)
         states.append(self.norm(x))
-        return states[-1], jnp.concatenate([states[tap] for tap in taps] or [x[..., :0]], axis=-1), tuple(written)
+        features = jnp.concatenate([states[tap] for tap in taps] or [x[:, :0]], axis=-1)
+        return by_segment(x), by_segment(features), tuple(written)
 
     def logits(self, hidden: Float[Array, "*tokens hidden"]) -> Float[Array, "*tokens vocab"]:
-        return linear(hidden, self.head[...], jnp.float32)
+        return self.head(hidden, norm=self.norm, dtype=jnp.float32)
 
 
 def empty_cache(config: ModelConfig, num_pages: int, page_size: int, dtype: DTypeLike) -> Cache:

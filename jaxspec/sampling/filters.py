@@ -8,8 +8,11 @@ from jaxtyping import Array, Bool, Float
 
 from jaxspec.sampling.adjust import Logits
 from jaxspec.sampling.rows import Rows
+from jaxspec.sampling.sums import fixed_point_sum
 
 Threshold = Float[Array, "rows width 1"]
+
+WHOLE = 2.0**30  # probabilities are summed as integers, whose order does not matter
 
 
 def wants_filtering(rows: Rows) -> Bool[Array, "rows"]:
@@ -27,8 +30,9 @@ def apply_filters(logits: Logits, rows: Rows) -> Logits:
 
     def top_p_floor(floor: Threshold) -> Threshold:
         mass = jnp.where(logits >= floor, jnp.exp(logits - top), 0)
-        needed = s.top_p[:, None, None] * mass.sum(axis=-1, keepdims=True)
-        return _highest_threshold(logits, mass, jnp.maximum(needed, 1))  # the top token's mass; top_p may round to 0
+        shares = jnp.round(mass * (WHOLE / fixed_point_sum(mass))).astype(jnp.int32)
+        needed = s.top_p[:, None, None] * shares.sum(axis=-1, keepdims=True)
+        return _highest_threshold(logits, shares, jnp.maximum(needed, 1))  # top_p may round to 0
 
     after_min_p = top + jnp.log(s.min_p)[:, None, None]
     after_top_k = raised(after_min_p, s.top_k > 0, lambda: _highest_threshold(logits, 1, s.top_k[:, None, None]))

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxspec.sampling.sums import fixed_point_sum
 from jaxspec.sampling_params import MAX_LOGPROBS
 
 BLOCK = 128
@@ -21,7 +22,8 @@ class Logprobs(NamedTuple):
 
 
 def score(logits: Float[Array, "*tokens vocab"], tokens: Int[Array, "*tokens"]) -> Logprobs:
-    log_total = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+    highest = logits.max(axis=-1, keepdims=True)
+    log_total = highest + jnp.log(fixed_point_sum(jnp.exp(logits - highest)))
     chosen = jnp.take_along_axis(logits, tokens[..., None], axis=-1, mode="clip")
     top, top_ids = _top_k(logits, min(MAX_LOGPROBS, logits.shape[-1]))
     return Logprobs((chosen - log_total)[..., 0], 1 + (logits > chosen).sum(axis=-1), top_ids, top - log_total)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxspec_kernels.linear import full_precision
+from jaxspec_kernels.linear.reference import full_precision
 
 Heads = Float[Array, "rows tokens heads dim"]
 

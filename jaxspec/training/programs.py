@@ -12,7 +12,7 @@ from jaxspec.models.layers import Weights
 from jaxspec.training.examples import Examples
 from jaxspec.training.optimizer import TrainState, descend
 from jaxspec.training.rounds import Anchors, at_columns, draft_logits
-from jaxspec_kernels.linear import linear
+from jaxspec_kernels.linear.reference import matmul
 
 DECAY = 0.8  # a draft matters only if those before it were accepted
 
@@ -33,7 +33,7 @@ def train_step(
     """The loss is the cross-entropy against the target's own distribution over the draft vocabulary."""
     features, final = jnp.split(target_states, [len(config.taps) * config.target_hidden_size], axis=-1)
     offsets = jnp.arange(depth)
-    labels = at_columns(jax.nn.softmax(linear(final, frozen["head.weight"], jnp.float32)), anchors[..., None] + offsets)
+    labels = at_columns(jax.nn.softmax(matmul(final, frozen["head.weight"], jnp.float32)), anchors[..., None] + offsets)
     importance = DECAY**offsets * (offsets < at_columns(examples.remaining, anchors)[..., None])
 
     def loss_of(weights: Weights) -> Array:

@@ -18,9 +18,9 @@ def draft_logits(
 ) -> Float[Array, "rows anchors depth draft_vocab"]:
     """The logits for the tokens after each anchor, given that the drafts before them were right."""
     if config.drafts_blocks:
-        block_head = BlockHead(config, weights)
+        block_head = BlockHead(config, weights, "xla")
         return block_head.logits(_fill_blocks(block_head, depth, examples, features, anchors))
-    head = EagleHead(config, weights)
+    head = EagleHead(config, weights, "xla")
     return head.logits(_unroll_chains(head, depth, examples, features, anchors))
 
 

@@ -9,19 +9,18 @@ from jaxtyping import Array, Float
 from jaxspec.models.config import ModelConfig
 from jaxspec.models.heads import Attend, Ids
 from jaxspec.models.layers import Hidden, Weights
-from jaxspec.models.rope import Rotation
+from jaxspec.models.rope import rotation_at
 from jaxspec.models.transformer import Transformer
 from jaxspec.training.attention import attend_causally
 
 
 def hidden_states(config: ModelConfig, weights: Weights, tokens: Ids, positions: Ids, attend: Attend) -> list[Hidden]:
     """The state that enters each layer, then the final, normed one."""
-    model, rotation = Transformer(config, weights, "xla"), Rotation.at(positions, config)
+    model, rotation = Transformer(config, weights, "xla"), rotation_at(positions, config)
     x, states = jnp.take(weights["embed.weight"], tokens, axis=0, mode="clip").astype(weights["norm.weight"].dtype), []
     for index, layer in enumerate(model.layers):
         states.append(x)
-        x = x + layer.attention.combine(attend(index, *layer.attention.project(layer.attention_norm(x), rotation)))
-        x = x + layer.mlp(layer.mlp_norm(x))
+        x = layer.finish(x, attend(index, *layer.project(x, rotation)))
     return [*states, model.norm(x)]
 
 

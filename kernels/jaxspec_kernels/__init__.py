@@ -2,5 +2,6 @@
 
 from typing import Literal
 
-# "interpret" runs the Pallas kernel in a simulator on the CPU, for tests.
-Kernels = Literal["xla", "pallas", "interpret"]
+# "pallas" uses a kernel wherever it is faster than XLA. "invariant" uses them at every size, with one order of
+# summation. "interpret" is "invariant" in a simulator on the CPU, for tests.
+Kernels = Literal["xla", "pallas", "invariant", "interpret"]

@@ -13,7 +13,7 @@ from jaxspec.models.layers import Weights
 from jaxspec.training.attention import attend_causally, attention_weights, product
 from jaxspec.training.optimizer import TrainState, descend
 from jaxspec.training.target import hidden_states
-from jaxspec_kernels.linear import linear
+from jaxspec_kernels.linear.reference import matmul
 
 Tokens = Int[Array, "rows width"]
 
@@ -27,7 +27,7 @@ def model_step(config: ModelConfig, state: TrainState, windows: Array, rate: Arr
         # The embedding's gradient is a long sum, which bfloat16 would round away.
         cast = {name: x if name == "embed.weight" else x.astype(jnp.bfloat16) for name, x in weights.items()}
         states = hidden_states(config, cast, tokens, positions, lambda _, q, k, v: attend_causally(q, k, v, positions))
-        logits = linear(states[-1], cast["head.weight"], jnp.float32)
+        logits = matmul(states[-1], cast["head.weight"], jnp.float32)
         return optax.softmax_cross_entropy(logits, jax.nn.one_hot(labels, config.vocab_size)).mean()
 
     return descend(state, loss_of, rate)
@@ -51,7 +51,7 @@ def write_greedily(config: ModelConfig, weights: Weights, source: Tokens, is_giv
             return product("rhk,rhkd->rhd", shares, values).astype(q.dtype)[:, None]
 
         final = hidden_states(config, weights, token[:, None], jnp.full((rows, 1), position), attend)[-1]
-        return (cache, linear(final[:, 0], weights["head.weight"], jnp.float32).argmax(axis=-1)), token
+        return (cache, matmul(final[:, 0], weights["head.weight"], jnp.float32).argmax(axis=-1)), token
 
     blank = jnp.zeros((rows, config.num_kv_heads, width, config.head_dim), weights["norm.weight"].dtype)
     start = [[blank, blank] for _ in range(config.num_layers)], source[:, 0]

@@ -27,6 +27,7 @@ SMALL = {
     "ragged verify": Case([(0, 62, 4), (1, 5, 1), (2, 77, 0), (3, 190, 3)], 4, heads=6, kv_heads=2),
     "prefill chunks": Case([(0, 50, 16), (0, 66, 16), (0, 82, 3), (1, 0, 9)], 16),
     "several row blocks": Case([(0, 120, 16), (1, 0, 11)], 16, heads=7, splits=2),
+    "overlapping row blocks": Case([(0, 55, 17), (1, 0, 14)], 17),
     "split context": Case([(0, 254, 4), (1, 2, 2), (2, 9, 0)], 4, dim=128, splits=3),
     "both ways in a block": Case([(0, 60, 8), (1, 3, 5), (2, 9, 0)], 8, splits=2, causal=False),
     "no grouping": Case([(0, 100, 2)], 2, heads=2, kv_heads=2, splits=2),
@@ -65,9 +66,14 @@ def exact_attention(query, kv):
     return (weights / weights.sum(-1, keepdims=True) @ kv[:, :, 1].swapaxes(0, 1)).reshape(query.shape)
 
 
+def kernel(case, interpret=False):
+    return functools.partial(hopper.paged_attention, splits=case.splits, interpret=interpret)
+
+
 def check(attention, case, dtype, tolerance):
     q, pages, segments, dense = make_inputs(case, dtype)
-    out = np.asarray(attention(q, pages, segments, causal=case.causal)).astype(np.float64)
+    out = attention(q.reshape(-1, *q.shape[2:]), pages, segments, width=case.width, causal=case.causal)
+    out = np.asarray(out).astype(np.float64).reshape(q.shape)
     assert np.isfinite(out).all()
     for segment, (row, start, count) in enumerate(case.spans):
         for token in range(count):
@@ -80,7 +86,7 @@ def check(attention, case, dtype, tolerance):
 @pytest.mark.parametrize("name", SMALL)
 def test_reference(name):
     check(
-        jax.jit(functools.partial(paged_attention, kernels="xla"), static_argnames="causal"),
+        jax.jit(functools.partial(paged_attention, kernels="xla"), static_argnames=("width", "causal")),
         SMALL[name],
         np.float32,
         1e-5,
@@ -95,13 +101,15 @@ def test_reference_in_groups(monkeypatch):
 @pytest.mark.parametrize("name", SMALL)
 def test_kernel_interpreted(name):
     case = SMALL[name]
-    check(functools.partial(hopper.paged_attention, interpret=True, splits=case.splits), case, jnp.bfloat16, 1e-2)
+    check(kernel(case, interpret=True), case, jnp.bfloat16, 1e-2)
 
 
 @pytest.mark.parametrize("name", SMALL)
 def test_kernel_lowers_for_cuda(name):
-    q, pages, segments, _ = make_inputs(SMALL[name], jnp.bfloat16)
-    traced = hopper.paged_attention.trace(q, pages, segments, causal=SMALL[name].causal, splits=SMALL[name].splits)
+    case = SMALL[name]
+    q, pages, segments, _ = make_inputs(case, jnp.bfloat16)
+    q = q.reshape(-1, *q.shape[2:])
+    traced = jax.jit(functools.partial(kernel(case), width=case.width, causal=case.causal)).trace(q, pages, segments)
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
@@ -109,7 +117,7 @@ def test_kernel_lowers_for_cuda(name):
 @pytest.mark.parametrize("name", SMALL | LARGE)
 def test_kernel_on_the_gpu(name):
     case = (SMALL | LARGE)[name]
-    check(functools.partial(hopper.paged_attention, splits=case.splits), case, jnp.bfloat16, 1e-2)
+    check(kernel(case), case, jnp.bfloat16, 1e-2)
 
 
 def test_write_stores_the_real_tokens_and_nothing_else():
@@ -119,4 +127,5 @@ def test_write_stores_the_real_tokens_and_nothing_else():
     want = np.zeros((4, 2, 2, 4, 8), np.float32)
     for page, offset, token in [(3, 3, (0, 0)), (1, 0, (0, 1)), (1, 1, (0, 2)), (2, 3, (1, 0))]:
         want[page, :, 0, offset], want[page, :, 1, offset] = k[token], v[token]
-    np.testing.assert_array_equal(write_pages(jnp.zeros_like(want), jnp.asarray(k), jnp.asarray(v), segments), want)
+    pages = jnp.zeros_like(want)
+    np.testing.assert_array_equal(write_pages(pages, jnp.asarray(k), jnp.asarray(v), segments.places(3, pages)), want)

@@ -11,7 +11,7 @@ import pytest
 
 from jaxspec.loading.checkpoint import load_weights, open_checkpoint
 from jaxspec.loading.random import random_weights
-from jaxspec.models.rope import Rotation
+from jaxspec.models.rope import rotation_at
 from jaxspec.models.transformer import Transformer, empty_cache
 from jaxspec_kernels.attention import Segments
 
@@ -59,8 +59,8 @@ def test_the_recorded_positions_feel_the_scaling(name):
     config = open_checkpoint(FIXTURES / name).config
     positions = jnp.arange(48)[None]
     scaled, plain = (
-        Rotation.at(positions, config),
-        Rotation.at(positions, dataclasses.replace(config, rope_scaling=None)),
+        rotation_at(positions, config),
+        rotation_at(positions, dataclasses.replace(config, rope_scaling=None)),
     )
     assert np.abs(np.asarray(scaled.sin) - np.asarray(plain.sin)).max() > 0.5
 

@@ -1,6 +1,6 @@
 """Paged attention for Hopper, in Mosaic GPU.
 
-A block takes 64 query rows of one segment and one KV head, and streams the context past them in tiles of 64 keys.
+A block takes up to 64 query rows of one segment and one KV head, and streams the context past them in tiles of 64 keys.
 The rows are the segment's tokens times the query heads that share the KV head.
 
 When that leaves multiprocessors idle, several blocks share the context: split s takes the tiles whose index is s
@@ -18,105 +18,106 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
+from jaxspec_kernels import mosaic
+from jaxspec_kernels.attention.join import LANES, join_splits
 from jaxspec_kernels.attention.pages import KVPages, Segments
+from jaxspec_kernels.mosaic import ROWS, Ref, across
 
-TILE = 64  # wgmma's row count, and the keys in a tile
+TILE = 64  # keys
 STAGES = 2  # two blocks then fit in a multiprocessor's shared memory
 BLOCKS_TO_FILL_THE_GPU = 256
 MAX_SPLITS = 16
+COPIES = 8  # of a row's total weight, since a matrix in registers has no fewer columns
 NO_SCORE = -1e30  # finite, so that a row that has seen no key yet does not compute inf - inf
 
 
-@functools.partial(jax.jit, static_argnames=("causal", "interpret", "splits"))
+@mosaic.lowered_once
 def paged_attention(
-    q: Float[Array, "segments width heads dim"],
+    q: Float[Array, "tokens heads dim"],
     pages: KVPages,
     segments: Segments,
     *,
-    causal: bool = True,
-    interpret: bool = False,
-    splits: int | None = None,
-) -> Float[Array, "segments width heads dim"]:
-    num_segments, width, heads, dim = q.shape
-    kv_heads = pages.shape[1]
+    width: int,
+    causal: bool,
+    splits: int | None,
+    interpret: bool,
+) -> Float[Array, "tokens heads dim"]:
+    (_, heads, dim), (_, kv_heads, _, page_size, _) = q.shape, pages.shape
     group = heads // kv_heads
-    rows = width * group
-    block_rows = min(TILE, pl.cdiv(rows, 8) * 8)  # copies move rows in eights
-    row_blocks = pl.cdiv(rows, block_rows)
-    if splits is None:
-        splits = max(1, min(MAX_SPLITS, BLOCKS_TO_FILL_THE_GPU // (num_segments * kv_heads * row_blocks)))
+    token_blocks = pl.cdiv(width, ROWS // group)
+    block_tokens = pl.cdiv(width, token_blocks)
+    grid = {"segment": len(segments.rows), "head": kv_heads, "tokens": token_blocks}
+    splits = splits or max(1, min(MAX_SPLITS, BLOCKS_TO_FILL_THE_GPU // math.prod(grid.values())))
 
-    q = q.reshape(num_segments, width, kv_heads, group, dim).swapaxes(1, 2).reshape(num_segments, kv_heads, rows, dim)
-    q = jnp.pad(q, [(0, 0), (0, 0), (0, row_blocks * block_rows - rows), (0, 0)])
-    q = q.reshape(num_segments, kv_heads, row_blocks, block_rows, dim)
+    def staging(columns: int, dtype: Any) -> Any:
+        return plgpu.SMEM((pl.cdiv(ROWS, group), group, columns), dtype)
 
-    grid = (*q.shape[:3], splits)
-    out_dtype = q.dtype if splits == 1 else jnp.float32
-    parts, log_totals = plgpu.kernel(
-        functools.partial(_attend_block, group=group, splits=splits, causal=causal, interpret=interpret),
-        out_type=(
-            jax.ShapeDtypeStruct((*grid, block_rows, dim), out_dtype),
-            jax.ShapeDtypeStruct((*grid, TILE), jnp.float32),
-        ),
-        scratch_types=dict(  # noqa: C408
-            q_smem=_swizzled((TILE, dim), q.dtype),
-            k_smem=_swizzled((STAGES, TILE, dim), q.dtype),
-            v_smem=_swizzled((STAGES, TILE, dim), q.dtype),
-            out_smem=_swizzled((TILE, dim), out_dtype),
-            log_total_smem=plgpu.SMEM((TILE,), jnp.float32),
+    def attend_block(q_ref: Ref, pages_ref: Ref, segments: Segments, *out_refs: Ref) -> None:
+        segment, head, split = map(lax.axis_index, ("segment", "head", "split"))
+        # The last block may overlap the one before it, and store the same values again.
+        first_token = jnp.minimum(lax.axis_index("tokens") * block_tokens, width - block_tokens)
+        block = pl.ds(segment * width + first_token, block_tokens), pl.ds(head * group, group)
+        mosaic.await_inputs(interpret, is_brief=True)
+        results = pl.run_scoped(
+            functools.partial(
+                _attend,
+                q_ref.at[block],
+                pages_ref,
+                segments,
+                first_token,
+                splits=splits,
+                causal=causal,
+                interpret=interpret,
+            ),
+            q_smem=staging(dim, q.dtype),
+            kv_smems=[mosaic.swizzled((STAGES, TILE, dim), q.dtype)] * 2,
             q_ready=plgpu.Barrier(),
-            kv_ready=plgpu.Barrier(num_arrivals=2 * pl.cdiv(TILE, pages.shape[3]), num_barriers=STAGES),
-        ),
-        grid=grid,
-        grid_names=("segment", "head", "row_block", "split"),
-        compiler_params=plgpu.CompilerParams(approx_math=True),
-        interpret=plgpu.InterpretGPUParams() if interpret else None,
-    )(q, pages, *segments)
+            kv_ready=plgpu.Barrier(num_arrivals=2 * pl.cdiv(TILE, page_size), num_barriers=STAGES),
+        )
 
-    if splits > 1:
-        parts = _join_splits(parts, log_totals[..., :block_rows, None]).astype(q.dtype)
-    out = parts.reshape(num_segments, kv_heads, -1, dim)[:, :, :rows]
-    return out.reshape(num_segments, kv_heads, width, group, dim).swapaxes(1, 2).reshape(-1, width, heads, dim)
+        def store(*smems: Ref) -> None:
+            for smem, result in zip(smems, results, strict=False):
+                mosaic.store_flat(smem, result.astype(smem.dtype), interpret)
+            plgpu.commit_smem()
+            for smem, out_ref in zip(smems, out_refs, strict=True):
+                plgpu.copy_smem_to_gmem(smem.at[:block_tokens], out_ref.at[split, *block])
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
+        pl.run_scoped(store, *(staging(ref.shape[-1], ref.dtype) for ref in out_refs))
+
+    def attend(*outputs: tuple[int, Any], tokens: int) -> list[Array]:
+        out_type = [jax.ShapeDtypeStruct((splits, tokens, heads, columns), dtype) for columns, dtype in outputs]
+        run = mosaic.kernel(attend_block, "attention", grid | {"split": splits}, interpret, out_type=out_type)
+        return [out.reshape(splits, tokens * heads, -1) for out in run(q, pages, segments)]
+
+    if splits == 1:
+        return attend((dim, q.dtype), tokens=len(q))[0].reshape(q.shape)
+    in_whole_blocks = len(q) + (q.size % LANES > 0)
+    parts, log_totals = attend((dim, jnp.float32), (COPIES, jnp.float32), tokens=in_whole_blocks)
+    return join_splits(parts, log_totals, q.dtype, interpret).reshape(-1, heads, dim)[: len(q)]
 
 
-def _join_splits(parts: Float[Array, "*blocks splits rows dim"], log_totals: Array) -> Float[Array, "*blocks rows dim"]:
-    """A weighted mean, written out so that XLA makes it one kernel with a fixed order of summation."""
-    logs = jnp.unstack(log_totals, axis=-3)
-    top = functools.reduce(jnp.maximum, logs)
-    shares = [jnp.exp2(log - top) for log in logs]
-    weighted = [part * share for part, share in zip(jnp.unstack(parts, axis=-3), shares, strict=True)]
-    return functools.reduce(jnp.add, weighted) / functools.reduce(jnp.add, shares)
-
-
-def _attend_block(
-    q_ref: Any,
-    pages_ref: Any,
-    table_ref: Any,
-    rows_ref: Any,
-    starts_ref: Any,
-    counts_ref: Any,
-    out_ref: Any,
-    log_total_ref: Any,
+def _attend(
+    q_ref: Ref,
+    pages_ref: Ref,
+    segments: Segments,
+    first_token: Array,
     *,
-    q_smem: Any,
-    k_smem: Any,
-    v_smem: Any,
-    out_smem: Any,
-    log_total_smem: Any,
-    q_ready: Any,
-    kv_ready: Any,
-    group: int,
+    q_smem: Ref,
+    kv_smems: list[Ref],
+    q_ready: Ref,
+    kv_ready: Ref,
     splits: int,
     causal: bool,
     interpret: bool,
-) -> None:
-    segment, head, row_block, split = map(lax.axis_index, ("segment", "head", "row_block", "split"))
-    block_rows, dim = q_ref.shape[-2:]
-    page_size = pages_ref.shape[3]
-    # wgmma also computes the rows past `block_rows`, from stale memory. Rows do not mix, and those are not stored.
-    plgpu.copy_gmem_to_smem(q_ref.at[segment, head, row_block], q_smem.at[:block_rows], q_ready)
+) -> tuple[Array, Array]:
+    """The rows' attention over one split, and the logarithm of its total weight."""
+    segment, head, split = map(lax.axis_index, ("segment", "head", "split"))
+    (tokens, group, dim), page_size = q_ref.shape, pages_ref.shape[3]
+    # wgmma also computes the rows past the block's, from stale memory. Rows do not mix, and those are not stored.
+    plgpu.copy_gmem_to_smem(q_ref, q_smem.at[:tokens], q_ready)
 
-    table_row, start, count = rows_ref[segment], starts_ref[segment], counts_ref[segment]
+    table_row, start, count = segments.rows[segment], segments.starts[segment], segments.counts[segment]
     end = jnp.where(count > 0, start + count, 0)
     num_steps = lax.div(lax.div(end + TILE - 1, TILE) - split + splits - 1, splits)
 
@@ -129,79 +130,47 @@ def _attend_block(
             piece = min(TILE, page_size)
             for offset in range(0, TILE, piece):
                 position = first_key(step) + offset
-                page = table_ref[table_row, lax.div(jnp.minimum(position, end - 1), page_size)]
+                page = segments.page_table[table_row, lax.div(jnp.minimum(position, end - 1), page_size)]
                 source = pl.ds(lax.rem(position, page_size), piece)
-                for half, smem in enumerate((k_smem, v_smem)):
+                for half, smem in enumerate(kv_smems):
                     destination = smem.at[stage, pl.ds(offset, piece)]
                     plgpu.copy_gmem_to_smem(pages_ref.at[page, head, half, source], destination, kv_ready.at[stage])
 
     def attend_tile(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         out, top, total = carry
         stage = lax.rem(step, STAGES)
-        written = end - first_key(step)
+        (k_smem, v_smem), written = (smem.at[stage] for smem in kv_smems), end - first_key(step)
         plgpu.barrier_wait(kv_ready.at[stage])
 
         @pl.when(written < TILE)
         def _silence_the_tail() -> None:  # a weight of zero would not silence a NaN
-            v = v_smem[stage]
-            v_smem[stage] = jnp.where(_index(v.shape, 0) < written, v, jnp.zeros_like(v))
+            v = v_smem[...]
+            v_smem[...] = jnp.where(mosaic.index(dim, 0) < written, v, jnp.zeros_like(v))
             plgpu.commit_smem()
 
-        scores = _product(q_smem, k_smem.at[stage].transpose((1, 0))) * (math.log2(math.e) / math.sqrt(dim))
-        row, key = _index(scores.shape, 0) + row_block * block_rows, _index(scores.shape, 1)
-        # Row r belongs to the token r // group. Padding tokens see what the last real one sees.
-        visible = (key + first_key(step) - start) * group <= jnp.minimum(row, count * group - 1)
-        scores = jnp.where(visible if causal else key < written, scores, -jnp.inf)
+        [scores] = mosaic.add_products([mosaic.zeros(TILE)], [(q, k_smem.transpose((1, 0)))], interpret)
+        scores *= math.log2(math.e) / math.sqrt(dim)
+        scores = jnp.where((mosaic.index(TILE, 1) + first_key(step) - start) * group <= reach, scores, -jnp.inf)
 
         new_top = jnp.maximum(top, scores.max(axis=1))
         decay = jnp.exp2(top - new_top)
-        weights = jnp.exp2(scores - _across(new_top, TILE))
-        out = _add_product(out * _across(decay, dim), weights.astype(v_smem.dtype), v_smem.at[stage], interpret)
+        weights = jnp.exp2(scores - across(new_top, TILE))
+        [out] = mosaic.add_products([out * across(decay, dim)], [(weights.astype(v_smem.dtype), v_smem)], interpret)
         fetch(step + STAGES, stage)
         return out, new_top, total * decay + weights.sum(axis=1)
 
+    # Row r belongs to the token r // group. Padding tokens see what the last real one sees.
+    reach = jnp.minimum(mosaic.index(TILE, 0) + (first_token if causal else count) * group, count * group - 1)
     for stage in range(STAGES):
         fetch(stage, stage)
     plgpu.barrier_wait(q_ready)
-    zeros = plgpu.layout_cast(jnp.zeros((TILE, dim), jnp.float32), plgpu.Layout.WGMMA)
-    out, top, total = lax.fori_loop(0, num_steps, attend_tile, (zeros, _per_row(NO_SCORE), _per_row(0.0)))
+    q = mosaic.load_flat(q_smem, interpret)
+    nothing_yet = mosaic.zeros(dim), _per_row(NO_SCORE), _per_row(0.0)
+    out, top, total = lax.fori_loop(0, num_steps, attend_tile, nothing_yet)
 
     total = jnp.maximum(total, 1.0)  # the top score alone contributes 1, so this only changes rows that saw no key
-    out_smem[...] = (out / _across(total, dim)).astype(out_smem.dtype)
-    log_total_smem[...] = top + jnp.log(total) * math.log2(math.e)
-    plgpu.commit_smem()
-    plgpu.copy_smem_to_gmem(out_smem.at[:block_rows], out_ref.at[segment, head, row_block, split])
-    plgpu.copy_smem_to_gmem(log_total_smem, log_total_ref.at[segment, head, row_block, split])
-    plgpu.wait_smem_to_gmem(0)
-
-
-def _product(a_smem: Any, b_smem: Any) -> Array:
-    def multiply(accumulator: Any) -> Array:
-        plgpu.wgmma(accumulator, a_smem, b_smem)
-        return accumulator[...]
-
-    return pl.run_scoped(multiply, plgpu.ACC((TILE, b_smem.shape[1]), jnp.float32))
-
-
-def _add_product(total: Array, a: Array, b_smem: Any, interpret: bool) -> Array:
-    if interpret:  # the interpreter has no wgmma from registers
-        return total + jnp.dot(a, b_smem[...], preferred_element_type=jnp.float32)
-    return pl.run_state(lambda accumulator: plgpu.wgmma(accumulator, a, b_smem))(plgpu.ACC.init(total))
-
-
-def _swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
-    tiling = (8, 128 // jnp.dtype(dtype).itemsize)
-    transforms = plgpu.TilingTransform(tiling), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
-
-
-def _index(shape: tuple[int, ...], axis: int) -> Array:
-    return plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=plgpu.Layout.WGMMA)
+    return out / across(total, dim), across(top + jnp.log(total) * math.log2(math.e), COPIES)
 
 
 def _per_row(value: float) -> Array:
-    return plgpu.layout_cast(jnp.full((TILE,), value, jnp.float32), plgpu.Layout.WGMMA.reduce(1))
-
-
-def _across(per_row: Array, columns: int) -> Array:
-    return lax.broadcast_in_dim(per_row, (TILE, columns), [0])
+    return plgpu.layout_cast(jnp.full((ROWS,), value, jnp.float32), plgpu.Layout.WGMMA.reduce(1))

@@ -26,6 +26,13 @@ class Segments(NamedTuple):
     def is_real(self, width: int) -> Bool[Array, "segments width"]:
         return jnp.arange(width) < self.counts[:, None]
 
+    def places(self, width: int, pages: KVPages) -> Int[Array, "segments width"]:
+        """Where each token's first key goes, among all the vectors of the pool. For padding, past the last."""
+        num_pages, kv_heads, _, page_size, _ = pages.shape
+        index, offset = jnp.divmod(self.positions(width), page_size)
+        page = self.page_table.at[self.rows[:, None], index].get(mode="clip")
+        return jnp.where(self.is_real(width), page, num_pages) * (2 * kv_heads * page_size) + offset
+
 
 def empty_pages(num_pages: int, kv_heads: int, page_size: int, dim: int, dtype: DTypeLike) -> KVPages:
     return jnp.zeros((num_pages, kv_heads, 2, page_size, dim), dtype)
@@ -33,18 +40,13 @@ def empty_pages(num_pages: int, kv_heads: int, page_size: int, dim: int, dtype: 
 
 def write_pages(
     pages: KVPages,
-    k: Float[Array, "segments width kv_heads dim"],
-    v: Float[Array, "segments width kv_heads dim"],
-    segments: Segments,
+    k: Float[Array, "*tokens kv_heads dim"],
+    v: Float[Array, "*tokens kv_heads dim"],
+    places: Int[Array, "*tokens"],
 ) -> KVPages:
     """Stores the real tokens' keys and values; in place when `pages` is donated."""
-    num_pages, kv_heads, _, page_size, dim = pages.shape
-    width = k.shape[1]
-    positions = segments.positions(width)
-    page = segments.page_table.at[segments.rows[:, None], positions // page_size].get(mode="clip")
-    page = jnp.where(segments.is_real(width), page, num_pages)
+    _, kv_heads, _, page_size, dim = pages.shape
     # Scattering whole rows of a matrix keeps XLA from transposing the pool to suit the scatter.
-    plane = page[..., None] * (2 * kv_heads) + jnp.arange(2 * kv_heads)
-    row = plane * page_size + (positions % page_size)[..., None]
-    updates = jnp.stack([k, v], axis=3).reshape(-1, dim)
-    return pages.reshape(-1, dim).at[row.reshape(-1)].set(updates, mode="drop").reshape(pages.shape)
+    rows = places.reshape(-1, 1) + page_size * jnp.arange(2 * kv_heads)
+    updates = jnp.stack([k, v], axis=-2).reshape(-1, dim)
+    return pages.reshape(-1, dim).at[rows.reshape(-1)].set(updates, mode="drop").reshape(pages.shape)

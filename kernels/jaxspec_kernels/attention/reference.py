@@ -6,7 +6,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxspec_kernels.attention.pages import KVPages, Segments
-from jaxspec_kernels.linear import full_precision
+from jaxspec_kernels.linear.reference import full_precision
 
 # Segments are attended in groups that gather at most this many positions, which bounds the temporaries.
 MAX_GATHERED_POSITIONS = 1 << 16
@@ -14,9 +14,9 @@ MAX_GATHERED_ON_A_CPU = 1 << 10
 
 
 def paged_attention(
-    q: Float[Array, "segments width heads dim"], pages: KVPages, segments: Segments, *, causal: bool = True
-) -> Float[Array, "segments width heads dim"]:
-    num_segments, width, heads, dim = q.shape
+    q: Float[Array, "tokens heads dim"], pages: KVPages, segments: Segments, width: int, *, causal: bool = True
+) -> Float[Array, "tokens heads dim"]:
+    num_segments, (_, heads, dim) = len(segments.rows), q.shape
     _, kv_heads, _, page_size, _ = pages.shape
     context = segments.page_table.shape[1] * page_size
     key_positions = jnp.arange(context)
@@ -33,7 +33,7 @@ def paged_attention(
         out = jnp.einsum("hwgc,hcd->hwgd", weights.astype(v.dtype), v, precision=full_precision(v))
         return out.swapaxes(0, 1).reshape(width, heads, dim)
 
-    arguments = (q, segments.rows, segments.starts, segments.counts)
+    arguments = (q.reshape(-1, width, heads, dim), segments.rows, segments.starts, segments.counts)
 
     def in_groups_of(group: int) -> Array:
         if group >= num_segments:
@@ -44,4 +44,4 @@ def paged_attention(
     return lax.platform_dependent(
         cpu=lambda: in_groups_of(max(1, MAX_GATHERED_ON_A_CPU // context)),
         default=lambda: in_groups_of(max(1, MAX_GATHERED_POSITIONS // context)),
-    )
+    ).reshape(q.shape)

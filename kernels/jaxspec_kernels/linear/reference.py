@@ -1,16 +1,34 @@
-"""`x @ weight.T`, in the form that XLA runs fastest on each platform."""
+"""Projections in plain XLA."""
 
 import functools
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxspec_kernels.linear.operands import Norm, Projection
+
 
 def linear(
+    x: Array, projection: Projection, norm: Norm | None, residual: Array | None, *, gated: bool, dtype: DTypeLike
+) -> Array:
+    weight, scale, bias = projection
+    x = x if norm is None else norm(x)
+    y = matmul(x, weight.astype(x.dtype), dtype)
+    y = y if scale is None else (y * scale).astype(dtype)
+    y = y if bias is None else y + bias
+    if gated:
+        gate, up = jnp.split(y, 2, axis=-1)
+        y = jax.nn.silu(gate) * up
+    return y if residual is None else residual + y
+
+
+def matmul(
     x: Float[Array, "*tokens inputs"], weight: Float[Array, "outputs inputs"], dtype: DTypeLike
 ) -> Float[Array, "*tokens outputs"]:
+    """`x @ weight.T`, in the form that XLA runs fastest on each platform."""
     rows = x.reshape(-1, x.shape[-1])
     y = lax.platform_dependent(
         rows, weight, cpu=functools.partial(_weight_first, dtype=dtype), default=functools.partial(_plain, dtype=dtype)

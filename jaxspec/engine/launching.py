@@ -1,0 +1,35 @@
+"""How XLA launches a program's kernels on a GPU.
+
+Outside a CUDA graph, a `cond` makes the host wait for its predicate. So even the smallest run of XLA's own kernels is
+captured, and no `cond` holds a kernel that is not.
+"""
+
+from typing import Any
+
+from jaxspec.drafters.draft_model import DraftModel
+from jaxspec.drafters.head import HeadDrafter
+from jaxspec.step.state import Setup
+
+# The whole program is one graph, which is cheapest for the host.
+ONE_GRAPH: dict[str, Any] = {
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE,DYNAMIC_SLICE_FUSION",
+    "xla_gpu_graph_min_graph_size": 1,
+    "xla_enable_command_buffers_during_profiling": True,
+}
+
+# The host launches the Pallas kernels one by one. Only so can each start while the one before it still runs: a graph
+# holds each in a subgraph of its own.
+OVERLAPPED = ONE_GRAPH | {
+    "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CONDITIONAL,WHILE",
+    "xla_gpu_enable_cub_radix_sort": False,  # it is launched as the Pallas kernels are, and logprobs sort in a `cond`
+}
+
+MIN_MLP_WEIGHTS = 100e6  # a smaller layer is over before the host has launched the next
+
+
+def overlap_pays(setup: Setup) -> bool:
+    drafter = setup.drafter
+    if setup.kernels == "xla" or (isinstance(drafter, HeadDrafter) and drafter.packs):  # which has kernels in a `cond`
+        return False
+    models = [setup.target, drafter.config] if isinstance(drafter, DraftModel) else [setup.target]
+    return all(3 * model.hidden_size * model.intermediate_size >= MIN_MLP_WEIGHTS for model in models)

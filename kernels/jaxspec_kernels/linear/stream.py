@@ -1,0 +1,120 @@
+"""The main loop of every projection on Hopper: a block streams a few rows of the weight past a few tokens.
+
+The tokens are wgmma's rows. They seldom fill its 64, but that leaves the weight's tile free to be narrow, so even a
+small matrix occupies every multiprocessor without splitting a sum. Each output is thus summed in the order of its
+inputs whatever the tiling, which makes a token's result independent of the others.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from jaxspec_kernels import mosaic
+from jaxspec_kernels.linear.operands import Norm, Projection
+from jaxspec_kernels.linear.tiling import Tiling
+from jaxspec_kernels.linear.widen import widen
+from jaxspec_kernels.mosaic import ROWS, Ref
+
+
+def block_tokens(tiling: Tiling) -> Any:
+    return pl.ds(lax.axis_index("tokens") * tiling.tokens, tiling.tokens)
+
+
+def by_step(norm: Norm | None, tiling: Tiling) -> Norm | None:
+    """As `multiply` takes it, since one copy moves at most 256 values along an axis."""
+    return norm and Norm(norm.gain.reshape(-1, tiling.inputs), norm.eps)
+
+
+def multiply(
+    x_ref: Ref,
+    projection: Projection,
+    norm: Norm | None,
+    tiling: Tiling,
+    firsts: Sequence[Any],
+    interpret: bool,
+    meanwhile: Callable[[], Any],
+) -> tuple[list[Array], Any]:
+    """The block's tokens times the runs of weight rows that begin at `firsts`, in float32, and `meanwhile()`.
+
+    That is called as the loop begins, to hide the latency of what the caller needs after it. The results have 64
+    rows; those past the block's tokens come from stale memory.
+    """
+    tokens, features, depth, stages = tiling
+    steps, width, is_fp8 = x_ref.shape[1] // depth, len(firsts) * features, projection.scale is not None
+    weight_ref: Ref = projection.weight
+    runs = [pl.ds(first, features) for first in firsts]
+
+    def pipeline(tiles: Ref, ready: Ref, gain_smem: Ref = None, gain_ready: Ref = None, fp8_smem: Ref = None) -> Any:
+        def weight_tile(stage: Any) -> Ref:
+            return tiles.at[pl.ds(stages * tokens + stage * width, width)]
+
+        def fetch_weights(step: Any) -> None:
+            stage = lax.rem(step, stages)
+            for i, run in enumerate(runs):
+                place = (fp8_smem.at[stage] if is_fp8 else weight_tile(stage)).at[pl.ds(i * features, features)]
+                plgpu.copy_gmem_to_smem(weight_ref.at[run, pl.ds(step * depth, depth)], place, ready.at[stage])
+
+        def fetch_tokens(step: Any) -> None:
+            stage, tile = lax.rem(step, stages), x_ref.at[block_tokens(tiling), pl.ds(step * depth, depth)]
+            plgpu.copy_gmem_to_smem(tile, tiles.at[pl.ds(stage * tokens, tokens)], ready.at[stage])
+
+        def accumulate(step: Array, totals: list[Array]) -> list[Array]:
+            stage = lax.rem(step, stages)
+            x, w = tiles.at[pl.ds(stage * tokens, ROWS)], weight_tile(stage * (not is_fp8))
+            plgpu.barrier_wait(ready.at[stage])
+            if is_fp8:
+                w[...] = widen(fp8_smem.at[stage], interpret)
+                plgpu.commit_smem()
+            products = [(x, w.transpose((1, 0)))]
+            if norm is not None:  # its divisor is on the diagonal of x times its transpose, and is applied at the end
+                gained = plgpu.load(x, layout=plgpu.Layout.WGMMA) * mosaic.load_row(gain_smem.at[step])
+                products = [(gained, w.transpose((1, 0))), (x, x.at[:tokens].transpose((1, 0)))]
+            totals = mosaic.add_products(totals, products, interpret)
+
+            @pl.when(step + stages < steps)
+            def _() -> None:
+                fetch_weights(step + stages)
+                fetch_tokens(step + stages)
+
+            return totals
+
+        if norm is not None:
+            plgpu.copy_gmem_to_smem(norm.gain, gain_smem, gain_ready)
+        pl.loop(0, stages)(fetch_weights)
+        mosaic.await_inputs(interpret)
+        pl.loop(0, stages)(fetch_tokens)
+        extra = meanwhile()
+        if norm is not None:
+            plgpu.barrier_wait(gain_ready)
+        zeros = [mosaic.zeros(width)] + ([] if norm is None else [mosaic.zeros(tokens)])
+        return lax.fori_loop(0, steps, accumulate, zeros), extra
+
+    # Each stage's tokens, then each stage's weights. The rows that wgmma reads past the tokens thus cost no memory.
+    tile_rows = stages * tokens + max(width * (1 if is_fp8 else stages), ROWS - tokens)
+    scratch = {
+        "tiles": mosaic.swizzled((tile_rows, depth), x_ref.dtype),
+        "ready": plgpu.Barrier(num_arrivals=len(runs) + 1, num_barriers=stages),
+    }
+    if norm is not None:
+        scratch |= {"gain_smem": plgpu.SMEM(norm.gain.shape, norm.gain.dtype), "gain_ready": plgpu.Barrier()}
+    if is_fp8:
+        scratch |= {"fp8_smem": mosaic.swizzled((stages, width, depth), projection.weight.dtype)}
+    (total, *gram), extra = pl.run_scoped(pipeline, **scratch)
+    if norm is not None:
+        squares = jnp.where(mosaic.index(tokens, 0) == mosaic.index(tokens, 1), gram[0], 0).sum(axis=1)
+        total *= mosaic.across(lax.rsqrt(squares / x_ref.shape[1] + norm.eps), width)
+
+    def finish(i: int) -> Array:
+        y = total[:, i * features : (i + 1) * features]
+        if projection.scale is not None:
+            y *= mosaic.load_row(projection.scale.at[runs[i]])
+        if projection.bias is not None:
+            y += mosaic.load_row(projection.bias.at[runs[i]]).astype(y.dtype)
+        return y
+
+    return [finish(i) for i in range(len(runs))], extra

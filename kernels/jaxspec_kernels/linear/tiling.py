@@ -1,0 +1,41 @@
+"""How a projection is cut into blocks. It changes the speed, and never the result."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxtyping import Array
+
+MULTIPROCESSORS = 132
+MAX_WIDTH = 256  # of a wgmma
+MAX_STAGES = 8  # more only delay the first tokens, which are fetched after the weights
+# A block takes over half of a multiprocessor's shared memory, since two on one would each run at half speed.
+SHARED_BYTES = 200 << 10
+SHARED_BYTES_BESIDE_ATTENTION = 140 << 10  # a short projection starts to fetch while the attention before it runs
+SHORT_BYTES = 256 << 10  # of weights for each block
+
+
+class Tiling(NamedTuple):
+    tokens: int
+    features: int  # in each of a block's runs of weight rows
+    inputs: int  # in a stage of the pipeline
+    stages: int
+
+
+def choose_tiling(tokens: int, weight: Array, runs: int, widths: Sequence[int]) -> Tiling:
+    """Takes the narrowest of `widths` at which all blocks run at once, or else the widest."""
+    (outputs, inputs), is_fp8 = weight.shape, weight.dtype.itemsize == 1
+    tile = max(size for size in range(8, 65, 8) if tokens % size == 0)
+    widths = [n for n in widths if runs * n <= MAX_WIDTH // (1 + is_fp8) and not (is_fp8 and runs * n % 32)]
+    features = next((n for n in widths if tokens // tile * outputs // (runs * n) <= MULTIPROCESSORS), widths[-1])
+    budget = (
+        SHARED_BYTES_BESIDE_ATTENTION if 2 * runs * features * inputs <= SHORT_BYTES and tile <= 16 else SHARED_BYTES
+    )
+    budget //= 1 + is_fp8  # widening is the slow part, and two blocks overlap it with their products
+
+    def stages(depth: int) -> int:
+        weights, tokens = 2 * depth * runs * features, 2 * depth * tile
+        return (budget - weights) // (weights // 2 + tokens) if is_fp8 else budget // (weights + tokens)
+
+    depths = [depth for depth in (256, 128, 64) if inputs % depth == 0 and not (is_fp8 and depth == 64)]
+    depth = next((depth for depth in depths if stages(depth) >= 3), depths[-1])
+    return Tiling(tile, features, depth, min(inputs // depth, MAX_STAGES, max(2, stages(depth))))

@@ -1,0 +1,116 @@
+"""What the Hopper kernels share. The interpreter lacks a few primitives, so the branches for it are here."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+Ref = Any
+ROWS = 64  # of a wgmma, and so of every matrix in registers
+
+
+def lowered_once(function: Callable) -> Callable:
+    """JAX would lower a kernel anew for every program, at a few tenths of a second each. Keywords are static."""
+
+    @functools.cache
+    def exported(tree: Any, types: tuple, **static: Any) -> Callable:
+        flat = jax.jit(lambda *leaves: function(*tree.unflatten(leaves), **static))
+        return jax.export.export(flat, platforms=["cuda"])(*types).call
+
+    @functools.wraps(function)
+    def call(*arrays: Any, **static: Any) -> Any:
+        if static["interpret"]:
+            return jax.jit(functools.partial(function, **static))(*arrays)
+        leaves, tree = jax.tree.flatten(arrays)
+        return exported(tree, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves), **static)(*leaves)
+
+    return call
+
+
+def kernel(body: Callable[..., None], name: str, grid: dict[str, int], interpret: bool, **options: Any) -> Any:
+    return plgpu.kernel(
+        body,
+        kernel_name=name,
+        grid=tuple(grid.values()),
+        grid_names=tuple(grid),
+        # The default semantics infer layouts by a search, which takes over ten seconds for attention.
+        compiler_params=plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane),
+        interpret=plgpu.InterpretGPUParams() if interpret else None,
+        **options,
+    )
+
+
+def await_inputs(interpret: bool, is_brief: bool = False) -> None:
+    """A kernel may start while the one before it runs. Until this returns, it may touch nothing but weights.
+
+    It then lets the next kernel start. A brief one does so at once, so that weights stream while it waits and runs.
+    """
+    if interpret:
+        return
+    if is_brief:
+        plgpu.griddepcontrol_launch_dependents()
+    plgpu.griddepcontrol_wait()
+    if not is_brief:
+        plgpu.griddepcontrol_launch_dependents()
+
+
+def add_products(totals: list[Array], products: Sequence[tuple[Array | Ref, Ref]], interpret: bool) -> list[Array]:
+    """Adds to each total the product of a pair, whose second is in shared memory."""
+    if interpret:  # it has no wgmma from registers
+        dot = functools.partial(jnp.dot, preferred_element_type=jnp.float32)
+        return [total + dot(a[...], b[...]) for total, (a, b) in zip(totals, products, strict=True)]
+
+    def multiply(accumulators: list[Ref]) -> None:
+        for accumulator, (a, b) in zip(accumulators, products, strict=True):
+            plgpu.wgmma(accumulator, a, b)
+
+    return pl.run_state(multiply)([plgpu.ACC.init(total) for total in totals])
+
+
+def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
+    tiling = (8, 128 // jnp.dtype(dtype).itemsize)
+    transforms = plgpu.TilingTransform(tiling), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def zeros(columns: int) -> Array:
+    return plgpu.layout_cast(jnp.zeros((ROWS, columns), jnp.float32), plgpu.Layout.WGMMA)
+
+
+def index(columns: int, axis: int) -> Array:
+    return plgpu.broadcasted_iota(jnp.int32, (ROWS, columns), axis, layout=plgpu.Layout.WGMMA)
+
+
+def across(per_row: Array, columns: int) -> Array:
+    return lax.broadcast_in_dim(per_row, (ROWS, columns), [0])
+
+
+def load(ref: Ref) -> Array:
+    """A matrix, from memory of any layout."""
+    return plgpu.load(ref, layout=plgpu.Layout.WGMMA, optimized=False)
+
+
+def load_row(ref: Ref) -> Array:
+    """A vector, as every row of a matrix."""
+    row = plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
+    return lax.broadcast_in_dim(row, (ROWS, len(row)), [1])
+
+
+def load_flat(smem: Ref, interpret: bool) -> Array:
+    """The first 64 vectors of an array of any rank."""
+    if interpret:  # it cannot reshape a reference
+        return smem[...].reshape(-1, smem.shape[-1])[:ROWS]
+    return load(smem.reshape(-1, smem.shape[-1]).at[:ROWS])
+
+
+def store_flat(smem: Ref, matrix: Array, interpret: bool) -> None:
+    if interpret:
+        smem[...] = jnp.resize(matrix, smem.shape)
+    else:
+        smem.reshape(-1, matrix.shape[1])[:ROWS] = matrix

@@ -1,0 +1,100 @@
+"""One suite for the fused projections, run interpreted, lowered for CUDA, and on a GPU."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxspec.loading.placement import quantize
+from jaxspec_kernels.linear import Norm, Projection, linear
+from jaxspec_kernels.qkv import Rotation, project_and_write
+
+
+class Case(NamedTuple):
+    tokens: int
+    inputs: int
+    outputs: int
+    parts: str = ""
+    dim: int = 0  # of a head, for queries, keys and values
+
+
+SMALL = {
+    "plain": Case(1, 64, 32),
+    "residual, with a refilled pipeline": Case(3, 1856, 32, "residual bias"),
+    "gated": Case(16, 192, 64, "norm gated bias"),
+    "logits": Case(72, 128, 32, "norm float32"),
+    "two row tiles": Case(128, 128, 32, "norm residual"),
+    "fp8": Case(4, 256, 64, "norm gated fp8"),
+    "qkv": Case(8, 128, 3 * 128, "norm bias", dim=128),
+    "qkv with head norms": Case(8, 128, 6 * 64, "norm head_norms fp8", dim=64),
+}
+LARGE = {
+    "8B out": Case(4, 4096, 4096, "residual"),
+    "8B gate": Case(32, 4096, 28672, "norm gated"),
+    "8B down in fp8": Case(8, 14336, 4096, "residual fp8"),
+    "8B qkv, prefill": Case(512, 4096, 6144, "norm", dim=128),
+    "Qwen3 qkv": Case(16, 4096, 6144, "norm head_norms", dim=128),
+}
+
+
+def make_call(case):
+    """A function of the kernels to use and of the operands, and the operands."""
+    rng, parts = np.random.default_rng(0), case.parts.split()
+
+    def normal(*shape, scale=1.0):
+        return jnp.asarray((scale * rng.standard_normal(shape, np.float32)).astype(jnp.bfloat16))
+
+    weight = normal(case.outputs, case.inputs, scale=case.inputs**-0.5)
+    weight, scale = quantize(weight) if "fp8" in parts else (weight, None)
+    operands = {
+        "x": normal(case.tokens, case.inputs, scale=3 if "norm" in parts else 1),
+        "projection": Projection(weight, scale, normal(case.outputs) if "bias" in parts else None),
+        "norm": Norm(normal(case.inputs), 1.0) if "norm" in parts else None,
+    }
+    if not case.dim:
+        operands["residual"] = normal(case.tokens, case.outputs) if "residual" in parts else None
+        dtype = jnp.float32 if "float32" in parts else None
+        return functools.partial(linear, gated="gated" in parts, dtype=dtype), operands
+
+    kv_heads, angles = max(1, case.outputs // case.dim // 6), rng.uniform(0, 7, (case.tokens, case.dim // 2))
+    kv_heads += case.dim == 64
+    pages = normal(case.tokens // 4, kv_heads, 2, 16, case.dim)
+    page, offset = np.divmod(rng.permutation(len(pages) * 16)[: case.tokens], 16)
+    page[1::5] = len(pages)  # padding
+    return project_and_write, operands | {
+        "head_norms": (Norm(normal(case.dim), 0.5), Norm(normal(case.dim), 0.5)) if "head_norms" in parts else None,
+        "rotation": Rotation(jnp.asarray(np.cos(angles)), jnp.asarray(np.sin(angles))),
+        "pages": pages,
+        "places": jnp.asarray(page * kv_heads * 32 + offset),
+    }
+
+
+def check(case, kernels):
+    function, operands = make_call(case)
+    wide = jax.tree.map(lambda x: x.astype(jnp.float32) if x.dtype == jnp.bfloat16 else x, operands)
+    exact = jax.jit(functools.partial(function, kernels="xla"), compiler_options={"xla_gpu_autotune_level": 0})(**wide)
+    ours = jax.jit(functools.partial(function, kernels=kernels))(**operands)
+    for got, want in zip(jax.tree.leaves(ours), jax.tree.leaves(exact), strict=True):
+        errors = np.linalg.norm(np.asarray(got, np.float32) - want, axis=-1) / np.linalg.norm(want, axis=-1)
+        assert errors.max() < 2e-2
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_kernel_interpreted(name):
+    check(SMALL[name], "interpret")
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_kernel_lowers_for_cuda(name):
+    function, operands = make_call(SMALL[name])
+    traced = jax.jit(functools.partial(function, kernels="invariant")).trace(**operands)
+    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", SMALL | LARGE)
+def test_kernel_on_the_gpu(name):
+    check((SMALL | LARGE)[name], "invariant")
