@@ -1,0 +1,1 @@
+"""The engines that jaxspec is compared with. Nothing here imports jax."""
