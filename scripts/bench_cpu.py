@@ -17,7 +17,6 @@ from typing import Any
 RECORDS = Path(__file__).resolve().parents[1] / "tests/data/smollm2-135m-greedy.jsonl"
 PROMPTS = ("qa", "code", "edit", "summary", "math", "json", "french", "multiturn")
 NGRAM_MIN, NGRAM_MAX = 1, 4  # transformers has no option for the least size
-WARM_UP_TOKENS = 3
 
 Generate = Callable[[list[int], int], list[int]]  # from a prompt and the most tokens to add, to the added tokens
 Row = dict[str, Any]
@@ -67,10 +66,11 @@ def run_side(engine: str, python: str) -> list[Row]:
 def measure(arguments: argparse.Namespace, depth: int) -> Row:
     records = {record["id"]: record for record in map(json.loads, RECORDS.read_bytes().splitlines())}
     prompts = [records[f"open-{name}"]["prompt_token_ids"] for name in arguments.prompts]
-    longest = max(map(len, prompts)) + max(arguments.max_tokens, WARM_UP_TOKENS)
+    warm_up_tokens = depth + 3  # enough for a step at the full depth
+    longest = max(map(len, prompts)) + max(arguments.max_tokens, warm_up_tokens)
     with ENGINES[arguments.engine](arguments.model, depth, longest) as generate:
         for prompt in prompts:  # each length may need a program of its own
-            generate(prompt, WARM_UP_TOKENS)
+            generate(prompt, warm_up_tokens)
         start = time.perf_counter()
         answers = [generate(prompt, arguments.max_tokens) for prompt in prompts]
         seconds = time.perf_counter() - start
