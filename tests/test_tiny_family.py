@@ -1,14 +1,13 @@
 """Trained heads accept what their trainer predicted. A wrongly wired head would still give the right text."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from jaxspec import LLM, SamplingParams
 from jaxspec.bench.models import engine_of
+from tests.tiny import FAMILY
 
-FAMILY = Path(__file__).parents[1] / "checkpoints" / "tiny"
 HELD_OUT = json.loads((FAMILY / "held_out.json").read_text())
 
 

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 BOS, EOS, VOCAB = 256, 257, 260
 HEADS = Path(__file__).parent / "data" / "heads"  # trained for this model
+FAMILY = Path(__file__).parents[1] / "checkpoints" / "tiny"  # larger, and trained
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 
+from jaxspec.bench.floor import Ceilings
 from jaxspec.config import MAX_DEPTH
 from jaxspec.engine.build import start_jax
 from jaxspec.engine.loop import Engine
@@ -43,13 +44,23 @@ class Subject:
             "shape": self.shape,
             "weights": "random",
             "dtype": runner.dtype,
-            "kernels": runner.setup.kernels,
-            "quantization": None,
-            "batch_invariant": False,
+            "kernels": "xla" if runner.setup.kernels == "xla" else "pallas",
+            "quantization": llm._frontend.config.quantization,
+            "batch_invariant": llm._frontend.config.batch_invariant,
             "drafter": self.drafter,
             "depth": 0 if not drafts else "adaptive" if self.depth is None else self.depth,
             "acceptance": f"synthetic {' '.join(f'{rate:.2g}' for rate in self.rates[:3])}" if drafts else None,
         }
+
+
+def timing_columns(seconds: float, floor: float, ceilings: Ceilings) -> Row:
+    return {
+        "read_tb_s": ceilings.bytes_per_second / 1e12,
+        "matmul_tflop_s": ceilings.flops_per_second / 1e12,
+        "step_ms": seconds * 1e3,
+        "floor_ms": floor * 1e3,
+        "share_of_floor": floor / seconds,
+    }
 
 
 def engine_of(llm: LLM) -> Engine:

@@ -8,10 +8,9 @@ from jaxspec.bench.models import Row
 from jaxspec.text.terminal import printable
 
 HEADING = ("workload", "device", "shape", "weights", "dtype", "kernels", "read_tb_s", "matmul_tflop_s")
-UNPRINTED = ("quantization", "batch_invariant")
 
 
-def report(rows: Iterable[Row], json_file: Path | None) -> None:
+def report(rows: Iterable[Row], json_file: Path | None) -> list[Row]:
     saved: list[Row] = []
     heading = None
 
@@ -24,9 +23,10 @@ def report(rows: Iterable[Row], json_file: Path | None) -> None:
     for row in rows:
         if (current := _line(row, HEADING)) != heading:
             print(heading := current)
-        print("  " + _line(row, [name for name in row if name not in HEADING + UNPRINTED]), flush=True)
+        print("  " + _line(row, [name for name in row if name not in HEADING]), flush=True)
         saved.append(row)
         save()
+    return saved
 
 
 def _line(row: Row, names: Iterable[str]) -> str:

@@ -1,10 +1,9 @@
 """The bare step: one compiled program in a loop, with no scheduler and no results read."""
 
 import functools
-import itertools
 import statistics
 import time
-from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.bench.floor import floor_seconds, measure_ceilings
-from jaxspec.bench.models import Row, Subject, default_shape, engine_of
+from jaxspec.bench.models import Row, Subject, engine_of, timing_columns
 from jaxspec.config import rates_for_length
 from jaxspec.engine import plans
 from jaxspec.engine.batches import Lease
@@ -31,47 +30,50 @@ class StepTiming(NamedTuple):
     mean_context: int
 
 
-def sweep_steps(
-    shapes: list[str] | None,
-    drafters: list[str],
-    depths: list[int],
-    batches: list[int],
-    contexts: list[int],
-    acceptance_length: float,
-    steps: int,
-    options: dict[str, Any],
-) -> Iterator[Row]:
-    ceilings_for = functools.cache(measure_ceilings)
-    for shape, drafter in itertools.product(shapes or [default_shape()], drafters):
-        for depth, batch, context in itertools.product([0] if drafter == "none" else depths, batches, contexts):
-            subject = Subject(shape, drafter, depth, rates_for_length(acceptance_length), options)
-            length = context + (steps + 1) * (depth + 1)
-            max_model_len = max(length, options["max_model_len"] or 0)
-            pages = max(
-                batch * -(-length // PAGE_SIZE), -(-max_model_len // PAGE_SIZE), options["num_gpu_blocks_override"] or 0
-            )
-            with subject.load(max_num_seqs=batch, max_model_len=max_model_len, num_gpu_blocks_override=pages) as llm:
-                runner = engine_of(llm).runner
-                _fill_caches(llm)
-                timing, ceilings = time_steps(llm, batch, context, depth, steps), ceilings_for(str(runner.dtype))
-                floor = floor_seconds(runner.setup, ceilings, runner.dtype, batch, timing.mean_context, depth)
-                memory = runner.programs[runner.decode_shape(batch, depth, length)].memory_analysis()
-                yield subject.labels(llm) | {
-                    "batch": batch,
-                    "context": context,
-                    "max_model_len": max_model_len,
-                    "pages": pages,
-                    "read_tb_s": ceilings.bytes_per_second / 1e12,
-                    "matmul_tflop_s": ceilings.flops_per_second / 1e12,
-                    "step_ms": timing.seconds * 1e3,
-                    "floor_ms": floor * 1e3,
-                    "share_of_floor": floor / timing.seconds,
-                    "host_ms": timing.host_seconds * 1e3,
-                    "tokens_per_step": timing.tokens_per_step,
-                    "tokens_per_s": batch * timing.tokens_per_step / timing.seconds,
-                    "compile_s": runner.programs.compile_seconds,
-                    "peak_gb": memory and (memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 1e9,
-                }
+class StepCase(NamedTuple):
+    shape: str
+    drafter: str = "none"
+    depth: int = 0
+    batch: int = 1
+    context: int = 1024
+    quantization: str | None = None
+    batch_invariant: bool = False
+
+
+def measure_step(
+    case: StepCase, acceptance_length: float, steps: int, options: dict[str, Any], profile: Path | None = None
+) -> Row:
+    shape, drafter, depth, batch, context, quantization, batch_invariant = case
+    length = context + (steps + 1) * (depth + 1)
+    max_model_len = max(length, options["max_model_len"] or 0)
+    pages = max(
+        batch * -(-length // PAGE_SIZE), -(-max_model_len // PAGE_SIZE), options["num_gpu_blocks_override"] or 0
+    )
+    sizes = {"max_num_seqs": batch, "max_model_len": max_model_len, "num_gpu_blocks_override": pages}
+    subject = Subject(shape, drafter, depth, rates_for_length(acceptance_length), options)
+    with subject.load(**sizes, quantization=quantization, batch_invariant=batch_invariant) as llm:
+        runner = engine_of(llm).runner
+        _fill_caches(llm)
+        timing, ceilings = time_steps(llm, batch, context, depth, steps), measure_ceilings(runner.dtype)
+        if profile is not None:
+            with jax.profiler.trace(profile, create_perfetto_trace=True):
+                time_steps(llm, batch, context, depth, min(steps, 3), runs=1)
+        is_fp8 = quantization == "fp8"
+        floor = floor_seconds(runner.setup, ceilings, runner.dtype, batch, timing.mean_context, depth, fp8=is_fp8)
+        memory = runner.programs[runner.decode_shape(batch, depth, length)].memory_analysis()
+        return subject.labels(llm) | {
+            "batch": batch,
+            "context": context,
+            "max_model_len": max_model_len,
+            "pages": pages,
+            **timing_columns(timing.seconds, floor, ceilings),
+            "host_ms": timing.host_seconds * 1e3,
+            "tokens_per_step": timing.tokens_per_step,
+            "tokens_per_s": batch * timing.tokens_per_step / timing.seconds,
+            "compile_s": runner.programs.compile_seconds,
+            "peak_gb": memory and (memory.argument_size_in_bytes + memory.temp_size_in_bytes) / 1e9,
+            "temporaries_mb": memory and memory.temp_size_in_bytes / 1e6,
+        }
 
 
 def time_steps(llm: LLM, batch: int, context: int, depth: int, steps: int, runs: int = 5) -> StepTiming:

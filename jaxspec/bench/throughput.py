@@ -16,7 +16,7 @@ from jaxspec.llm import LLM
 from jaxspec.sampling_params import SamplingParams
 
 LATENCY_RUNS = 30
-FIXED_DEPTHS = (0, 1, 2, 3, 5)
+FIXED_DEPTHS = (1, 2, 3, 5)
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,14 @@ class Decoding(NamedTuple):
 
 
 def measure(subject: Subject, workloads: Sequence[str], load: Load) -> Iterator[Row]:
-    measurers = {"decode": _decode, "mixed": _mixed, "latency": _latency, "depth": _depth, "warmup": _warmup}
+    measurers = {
+        "decode": _decode,
+        "mixed": _mixed,
+        "latency": _latency,
+        "depth": _depth,
+        "warmup": _warmup,
+        "startup": _startup,
+    }
     if "depth" in workloads and subject.drafter == "none":
         raise ValueError("the depth workload needs a --drafter")
     for workload in workloads:
@@ -81,9 +88,9 @@ def _mixed(subject: Subject, load: Load) -> Iterator[Row]:
         with subject.load(**load.options, async_scheduling=run_ahead) as llm:
             row = subject.labels(llm) | {"async_scheduling": run_ahead, "batch": max(load.batches)}
             llm.warmup()
-            seconds = _generate(llm, prompts, outputs)
+            seconds = time_generate(llm, prompts, outputs)
             row |= {"requests": load.requests, "seconds": seconds, "tokens_per_s": sum(outputs) / seconds}
-            yield row | {"gpu_idle_share": idle_share(lambda: _generate(llm, prompts, outputs))}
+            yield row | {"gpu_idle_share": idle_share(lambda: time_generate(llm, prompts, outputs))}
 
 
 def _warmup(subject: Subject, load: Load) -> Iterator[Row]:
@@ -95,27 +102,34 @@ def _warmup(subject: Subject, load: Load) -> Iterator[Row]:
         yield adaptive.labels(llm) | {"programs": len(programs.compiled), "seconds": seconds}
 
 
+def _startup(subject: Subject, load: Load) -> Iterator[Row]:
+    """From loaded weights to the 32nd token, at the default sizes. Only a process's first workload starts afresh."""
+    with (adaptive := replace(subject, depth=None)).load() as llm:
+        yield adaptive.labels(llm) | {"seconds": time_generate(llm, [load.prompt_len], [32])}
+
+
 def _latency(subject: Subject, load: Load) -> Iterator[Row]:
     """A request for one token, with the drafter and without. The two take turns, so that drift hits both."""
     subjects = [subject, replace(subject, drafter="none")]
     small = replace(load, batches=[1]).options
     with subjects[0].load(**small) as drafting, subjects[1].load(**small) as plain:
-        turns = [[_generate(llm, [load.prompt_len], [1]) for llm in (drafting, plain)] for _ in range(LATENCY_RUNS)]
+        turns = [[time_generate(llm, [load.prompt_len], [1]) for llm in (drafting, plain)] for _ in range(LATENCY_RUNS)]
         for each, llm, times in zip(subjects, (drafting, plain), zip(*turns, strict=True), strict=True):
             yield each.labels(llm) | {"prompt_len": load.prompt_len, "latency_ms": statistics.median(times) * 1e3}
 
 
 def _depth(subject: Subject, load: Load) -> Iterator[Row]:
-    """Adaptive depth beside the best fixed one, and with a useless drafter beside depth 0, which is plain."""
+    """Adaptive depth beside the best fixed one, and with a useless drafter beside no drafter at all."""
 
     def row(variant: Subject, llm: LLM, batch: int) -> Row:
         run = _decoding(llm, batch, load, runs=max(1, 4 // batch))  # a lone request needs several to even out its luck
         return variant.labels(llm) | {"batch": batch, "tokens_per_s": run.tokens / run.seconds}
 
     fixed: dict[int, list[float]] = {batch: [] for batch in load.batches}
-    for depth in FIXED_DEPTHS:
-        with (variant := replace(subject, depth=depth)).load(**load.options) as llm:
-            _warm_up(llm, load, FIXED_DEPTHS if depth == FIXED_DEPTHS[0] else [depth])
+    for depth in (0, *FIXED_DEPTHS):
+        variant = replace(subject, depth=depth, drafter=subject.drafter if depth else "none")
+        with variant.load(**load.options) as llm:
+            _warm_up(llm, load, FIXED_DEPTHS if depth == FIXED_DEPTHS[0] else [depth])  # together, they compile faster
             for batch in load.batches:
                 yield (result := row(variant, llm, batch))
                 fixed[batch].append(result["tokens_per_s"])
@@ -157,13 +171,13 @@ def _watch_decoding(llm: LLM, batch: int, load: Load) -> Decoding:
             marks.append((time.perf_counter(), counters.generated_tokens))
 
     with mock.patch.object(engine, "step", step_and_mark):
-        _generate(llm, [load.prompt_len] * batch, [load.output_len] * batch)
+        time_generate(llm, [load.prompt_len] * batch, [load.output_len] * batch)
     if len(marks) < 2:
         raise ValueError("the batch was never decoding all at once; raise --output-len")
     return Decoding(marks[-1][0] - marks[0][0], marks[-1][1] - marks[0][1], len(marks) - 1)
 
 
-def _generate(llm: LLM, prompt_lens: list[int], output_lens: list[int]) -> float:
+def time_generate(llm: LLM, prompt_lens: list[int], output_lens: list[int]) -> float:
     rng, runner = np.random.default_rng(0), engine_of(llm).runner
     prompts = [{"prompt_token_ids": rng.integers(runner.setup.target.vocab_size, size=n).tolist()} for n in prompt_lens]
     params = [SamplingParams(temperature=0, max_tokens=n, ignore_eos=True) for n in output_lens]

@@ -1,6 +1,7 @@
 """`jaxspec bench`."""
 
 import enum
+import itertools
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +13,7 @@ from jaxspec.config import MAX_DEPTH
 app = typer.Typer(help="Measure speed, with random weights and synthetic acceptance.", no_args_is_help=True)
 
 SHAPES = "llama-3.1-8b, llama-3.2-1b, qwen3-8b, smollm2-135m, or a model's hub id or folder"
+UNSWEPT = ["none"], [3], [1], [1024]
 JsonFile = Annotated[Path | None, Option("--json", help="Also write the rows to this file.")]
 Dtype = Annotated[str, Option(help="auto, float32 or bfloat16.")]
 Kernels = Annotated[str, Option(help="auto, pallas or xla.")]
@@ -23,6 +25,11 @@ class Workload(enum.StrEnum):
     LATENCY = "latency"
     DEPTH = "depth"
     WARMUP = "warmup"
+    STARTUP = "startup"
+
+
+class Suite(enum.StrEnum):
+    HEADLINE = "headline"
 
 
 @app.command()
@@ -41,18 +48,38 @@ def step(
     dtype: Dtype = "auto",
     kernels: Kernels = "auto",
     json_file: JsonFile = None,
+    quantization: Annotated[str | None, Option(help="fp8.")] = None,
+    batch_invariant: Annotated[bool, Option("--batch-invariant")] = False,
+    suite: Annotated[Suite | None, Option(help="A fixed list of cases for an 80 GB GPU, instead of a sweep.")] = None,
+    plot_file: Annotated[Path | None, Option("--plot", help="Draw the rows to this .png or .svg file.")] = None,
+    profile: Annotated[Path | None, Option(help="Write a trace of a few steps of each case to this folder.")] = None,
 ) -> None:
     """Time the bare decoding step against the memory floor. Repeat an option to sweep it."""
+    from jaxspec.bench import plot
+    from jaxspec.bench.headline import headline
+    from jaxspec.bench.models import default_shape
     from jaxspec.bench.report import report
-    from jaxspec.bench.step import sweep_steps
+    from jaxspec.bench.step import StepCase, measure_step
 
+    if suite and (shape or quantization or batch_invariant or (drafter, depth, batch, context) != UNSWEPT):
+        raise ValueError("--suite chooses the shapes, drafters, depths, batches, contexts and modes itself")
+    if plot_file is not None:
+        plot.check(plot_file)
+    if profile is not None:
+        profile.mkdir(parents=True, exist_ok=True)  # fail now rather than after the work
     options = {
         "dtype": dtype,
         "kernels": kernels,
         "max_model_len": max_model_len,
         "num_gpu_blocks_override": num_gpu_blocks_override,
     }
-    report(sweep_steps(shape, drafter, depth, batch, context, acceptance_length, steps, options), json_file)
+    drafting = [(name, k) for name in drafter for k in ([0] if name == "none" else depth)]
+    sweep = itertools.product(shape or [default_shape()], drafting, batch, context)
+    cases = [StepCase(name, *pair, rows, length, quantization, batch_invariant) for name, pair, rows, length in sweep]
+    rows = (measure_step(case, acceptance_length, steps, options, profile) for case in cases)
+    saved = report(headline(acceptance_length, steps, options, profile) if suite else rows, json_file)
+    if plot_file is not None:
+        plot.plot(saved, plot_file)
 
 
 @app.command()

@@ -17,6 +17,7 @@ from jaxspec.drafters.block import BlockDrafter
 from jaxspec.drafters.draft_model import DraftModel
 from jaxspec.drafters.eagle import Eagle
 from jaxspec.drafters.ngram import NgramLookup
+from jaxspec.engine import programs
 from jaxspec.engine.limits import Limits
 from jaxspec.engine.programs import Shape
 from jaxspec.engine.runner import Runner
@@ -26,6 +27,7 @@ from jaxspec.models.heads import with_borrowed
 from jaxspec.sampling.verifiers import RejectionVerifier, Verifier
 from jaxspec.step.decode import decode
 from jaxspec.step.state import Models, Setup
+from tests.tiny import FAMILY
 
 CONFIG = ModelConfig(300, 64, 64, num_layers=2, num_heads=4, num_kv_heads=2, head_dim=64, max_positions=256)
 LIMITS = Limits(max_model_len=256, num_slots=4, max_prefill_tokens=32, page_size=64, num_pages=512)
@@ -127,20 +129,22 @@ def test_the_compiled_step_has_no_temporary_the_size_of_a_pool(dtype):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("method", ["coupled", "standard"])
-def test_a_call_returns_before_its_work_ends(method, tiny_model):
+@pytest.mark.parametrize(("drafter", "method", "overlaps"), [("draft", "standard", False), ("eagle3", "coupled", True)])
+def test_a_call_returns_before_its_work_ends(drafter, method, overlaps, monkeypatch):
     """Each program is queued behind a long computation. One that synced could not return before that ends."""
-    speculative = {"model": tiny_model, "num_speculative_tokens": 3, "rejection_sample_method": method}
+    monkeypatch.setattr(programs, "overlap_pays", lambda setup: overlaps)
+    speculative = {"model": FAMILY / drafter, "num_speculative_tokens": 3, "rejection_sample_method": method}
     options = {"max_num_seqs": 2}
     every_option = {"top_k": 40, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.1, "logit_bias": {5: 1.0}}
     params = SamplingParams(max_tokens=100, ignore_eos=True, logprobs=3, prompt_logprobs=3, **every_option)
     square = jax.random.normal(jax.random.key(0), (8192, 8192), jnp.bfloat16)
-    long_work = jax.jit(lambda x: functools.reduce(lambda y, _: jnp.tanh(y @ x), range(400), x))
+    long_work = jax.jit(lambda x: lax.fori_loop(0, 100, lambda _, y: jnp.tanh(y @ x), x))  # too few to fill the queue
 
-    with LLM(tiny_model, speculative_config=speculative, **options) as llm:
+    with LLM(FAMILY / "target", speculative_config=speculative, **options) as llm:
         engine, prompt = engine_of(llm), {"prompt_token_ids": list(range(60))}
-        long_work(square).block_until_ready()
-        for _ in range(2):  # compiling discards every CUDA graph, and building one waits for the device
+        compiled = None
+        while compiled != (compiled := len(engine.runner.programs.compiled)):
+            long_work(square).block_until_ready()  # compiling discards every CUDA graph, and building one waits
             llm.generate([prompt] * 2, params)
         engine.add(llm._frontend.prepare(prompt, params).requests + llm._frontend.prepare(prompt, params).requests)
         ahead, start = long_work(square), time.perf_counter()

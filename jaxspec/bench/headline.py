@@ -1,0 +1,80 @@
+"""The cases that docs/benchmarks.md reports."""
+
+import statistics
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxspec.bench.floor import measure_ceilings, prefill_floor_seconds
+from jaxspec.bench.models import Row, Subject, engine_of, timing_columns
+from jaxspec.bench.step import StepCase, measure_step
+from jaxspec.bench.throughput import time_generate
+from jaxspec.engine import plans
+from jaxspec.engine.launching import ONE_GRAPH
+from jaxspec.sampling.rows import Rows
+from jaxspec.sampling.sampler import sample
+
+LLAMA, EAGLE = "llama-3.1-8b", "eagle3-llama-3.1-8b"
+STEPS = [
+    StepCase(LLAMA),
+    StepCase(LLAMA, EAGLE, depth=3),
+    StepCase(LLAMA, EAGLE, depth=3, context=16384),
+    StepCase(LLAMA, EAGLE, depth=3, batch=32),
+    StepCase("qwen3-8b", "dflash-qwen3-8b", depth=15),
+    StepCase("llama-3.2-1b"),
+    StepCase(LLAMA, quantization="fp8"),
+    StepCase(LLAMA, batch_invariant=True),
+    StepCase(LLAMA, batch=32),
+    StepCase(LLAMA, batch=32, batch_invariant=True),
+]
+RUNS = 5
+
+
+def headline(acceptance_length: float, steps: int, options: dict[str, Any], profile: Path | None) -> Iterator[Row]:
+    for case in STEPS:
+        yield measure_step(case, acceptance_length, steps, options, profile)
+    yield measure_prefill(LLAMA, 8192, options)
+    yield measure_top_p(rows=512, vocab=128256)
+
+
+def measure_prefill(shape: str, tokens: int, options: dict[str, Any]) -> Row:
+    """One prompt through `generate`, up to its first token."""
+    subject = Subject(shape, "none", 0, (), options)
+    with subject.load(max_num_seqs=1, max_model_len=tokens + 1, enable_prefix_caching=False) as llm:
+        runner = engine_of(llm).runner
+        seconds = statistics.median([time_generate(llm, [tokens], [1]) for _ in range(1 + RUNS)][1:])
+        ceilings = measure_ceilings(runner.dtype)
+        floor = prefill_floor_seconds(runner.setup.target, ceilings, runner.dtype, tokens)
+        row = subject.labels(llm) | {"case": "prefill", "batch": 1, "context": tokens}
+        return row | timing_columns(seconds, floor, ceilings) | {"tokens_per_s": tokens / seconds}
+
+
+def measure_top_p(rows: int, vocab: int, calls: int = 10) -> Row:
+    """The sampler alone, at temperature 1 and a top_p of 0.9, on standard normal logits."""
+    slots = plans.blank_slots(rows, 1)
+    slots.running[:], slots.settings.key[:, 1] = True, np.arange(rows)  # type: ignore[index]
+    for name, value in {"temperature": 1, "repetition_penalty": 1, "top_p": 0.9}.items():
+        getattr(slots.settings, name)[:] = value
+
+    def draw(logits: jax.Array, slots: Any) -> jax.Array:
+        nothing = jnp.zeros((rows, 0), jnp.int32)
+        return sample(logits, nothing, Rows(slots, jnp.arange(rows), nothing, context=1))
+
+    program = jax.jit(draw, compiler_options=ONE_GRAPH)
+    logits, slots = jax.random.normal(jax.random.key(0), (rows, 1, vocab)), jax.device_put(slots)
+
+    def run() -> float:
+        start = time.perf_counter()
+        jax.block_until_ready([program(logits, slots) for _ in range(calls)])
+        return (time.perf_counter() - start) / calls
+
+    seconds, ceilings = statistics.median([run() for _ in range(1 + RUNS)][1:]), measure_ceilings("bfloat16")
+    unused = dict.fromkeys(("shape", "depth", "context", "quantization"))
+    row = unused | {"device": jax.devices()[0].device_kind, "case": "top-p", "drafter": "none", "batch": rows}
+    row |= {"kernels": "xla", "batch_invariant": False}
+    return row | timing_columns(seconds, logits.nbytes / ceilings.bytes_per_second, ceilings)
