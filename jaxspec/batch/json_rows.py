@@ -30,10 +30,18 @@ def parse_json(text: str) -> Any:
         if text.count("[") + text.count("{") <= MAX_NESTING or not _nests_deeper(value, MAX_NESTING):
             return value
     except msgspec.DecodeError as error:
-        raise ValueError(f"the row is not valid JSON: {str(error).removeprefix('JSON is malformed: ')}") from None
+        raise ValueError(f"the row is not valid JSON: {_flaw(text, error)}") from None
     except RecursionError:
         pass
     raise ValueError(f"the row is nested deeper than the limit of {MAX_NESTING} levels")
+
+
+def _flaw(text: str, error: msgspec.DecodeError) -> str:
+    """Quotes the place, since a byte offset does not show that the cause is a NaN, a comment or a Markdown fence."""
+    flaw = str(error).removeprefix("JSON is malformed: ")
+    if match := re.fullmatch(r"invalid character \(byte (\d+)\)", flaw):
+        return f"{flaw} at {text.encode()[int(match[1]) :].decode(errors='replace')[:20]!r}"
+    return flaw
 
 
 def _row(line: int, text: str) -> Row:

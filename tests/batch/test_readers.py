@@ -117,6 +117,8 @@ def test_another_encoding_is_named_not_guessed():
     ("name", "template", "bad", "cause"),
     [
         ("in.jsonl", '%s\n{"prompt": "ok"}', '{"prompt": ', "not valid JSON"),
+        ("in.jsonl", '%s\n{"prompt": "ok"}', '{"prompt": "é", "score": NaN}', "at 'NaN}'"),
+        ("in.jsonl", '%s\n{"prompt": "ok"}', "```json", "at '```json'"),
         ("in.jsonl", '%s\n{"prompt": "ok"}', "[1, 2]", "must be a JSON object"),
         ("in.jsonl", '%s\n{"prompt": "ok"}', '{"prompt": "\\ud800"}', "not valid JSON"),
         ("in.jsonl", '{"a": %s}\n{"prompt": "ok"}', "[" * 99 + "]" * 99, "nested deeper"),
