@@ -64,13 +64,13 @@ def read_rows(source: Source, file_format: Format, column: str | None) -> Iterat
     try:
         for number, row in enumerate(_read(source, file_format, column), start=1):
             row.number = number
-            _restore_integers(row)
+            restore_integers(row)
             yield row
     except ValueError as error:
         raise ValueError(f"cannot read {source.name}: {error}") from None
 
 
-def _restore_integers(row: Row) -> None:
+def restore_integers(row: Row) -> None:
     """pandas writes a column of integers as floats as soon as one is missing."""
     for name in ("id", *INTEGER_FIELDS):
         if isinstance(value := row.fields.get(name), float) and value.is_integer():

@@ -2,25 +2,28 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from jaxspec import checks
+from jaxspec.batch.answering import answer
 from jaxspec.batch.fingerprint import model_fingerprint
 from jaxspec.batch.formats import Format, detect_format
 from jaxspec.batch.journal import Journal, open_journal, sorting_path, state_path
-from jaxspec.batch.progress import Speed, progress_bar, say, say_on_terminal
-from jaxspec.batch.request import Defaults, Request
-from jaxspec.batch.rows import Row
+from jaxspec.batch.progress import Counts, Speed, progress_bar, say, say_on_terminal
+from jaxspec.batch.request import Defaults, Record, Request
 from jaxspec.batch.source import Source, open_source, quoted
 from jaxspec.batch.tasks import Shard, Tasks
 from jaxspec.config import EngineConfig
 from jaxspec.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
-    from jaxspec.frontend import Frontend, Generation
+    from jaxspec.frontend import Frontend
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +38,8 @@ class Job:
     encoding: str | None = None
     shard: Shard = dataclasses.field(default_factory=Shard)
     overwrite: bool = False
+    ray: bool = False
+    ray_workers: int | None = None
 
 
 def load_frontend(config: EngineConfig) -> AbstractContextManager["Frontend"]:
@@ -45,6 +50,7 @@ def load_frontend(config: EngineConfig) -> AbstractContextManager["Frontend"]:
 
 def run_job(job: Job) -> int:
     """Returns how many rows failed. Raises ValueError or OSError if the job cannot start or go on."""
+    _check_ray(job)
     output = _checked_output(job)
     defaults = Defaults(job.sampling, job.engine.seed, job.chat)
     with open_source(job.input, job.encoding) as source:
@@ -58,11 +64,7 @@ def run_job(job: Job) -> int:
                 say_on_terminal(
                     f"{total:,} rows, {total - runnable:,} invalid, {journal.rows:,} done. Loading the model."
                 )
-                with load_frontend(job.engine) as frontend, _saving(journal, job.output):
-                    speed = Speed(frontend.counters)
-                    with progress_bar(speed, journal.rows, total) as show_progress:
-                        _generate(frontend, tasks, journal, show_progress)
-                    notes.append(str(speed))
+                notes.append(_generate(job, tasks, journal, total))
             else:
                 with _saving(journal, job.output):
                     for row, problem in tasks if journal.rows < total else ():
@@ -76,36 +78,37 @@ def run_job(job: Job) -> int:
     return journal.failed
 
 
-def _generate(frontend: "Frontend", tasks: Tasks, journal: Journal, show_progress: Callable[[int], None]) -> None:
-    running: dict[Generation, Row] = {}
+def _generate(job: Job, tasks: Tasks, journal: Journal, total: int) -> str:
+    """Runs the rows that the journal lacks, and returns the speed."""
+    missing = ((row, request) for row, request in tasks if row.line not in journal)
+    with ExitStack() as stack:
+        counters: Counts
+        if job.ray:
+            from jaxspec.batch.cluster import start_workers  # Ray is an extra
 
-    def generations() -> Iterator["Generation"]:
-        for row, request in tasks:
-            if row.line in journal:
-                continue
-            prepared = request if isinstance(request, str) else _prepare(frontend, request)
-            if isinstance(prepared, str):
-                journal.append(row.line, tasks.dialect.failure(row, prepared))
-            else:
-                running[prepared] = row
-                yield prepared
+            workers = start_workers(job.engine, tasks.dialect, missing, total - journal.rows, job.ray_workers)
+            counters, save_all = stack.enter_context(workers)
+        else:
+            frontend = stack.enter_context(load_frontend(job.engine))
+            counters, save_all = frontend.counters, partial(answer, frontend, tasks.dialect, missing)
+        speed = Speed(counters)
+        with _saving(journal, job.output), progress_bar(speed, journal.rows, total) as show_progress:
 
-    with closing(frontend.run(generations())) as finished:
-        for generation in finished:
-            row, output = running.pop(generation), generation.output()
-            errors = [str(sample.stop_reason) for sample in output.outputs if sample.finish_reason == "error"]
-            record = tasks.dialect.failure(row, errors[0]) if errors else tasks.dialect.success(row, output)
-            journal.append(row.line, record)
-            show_progress(journal.rows)
+            def save(line: int, record: Record) -> None:
+                journal.append(line, record)
+                show_progress(journal.rows)
+
+            save_all(save)
+            return str(speed)
 
 
-def _prepare(frontend: "Frontend", request: Request) -> "Generation | str":
-    try:
-        if request.messages is None:
-            return frontend.prepare(request.prompt, request.params)
-        return frontend.prepare_chat(request.messages, request.params, **request.template_options)
-    except ValueError as error:
-        return str(error)
+def _check_ray(job: Job) -> None:
+    if job.ray_workers is not None:
+        checks.integer("--ray-workers", job.ray_workers, 1)
+        if not job.ray:
+            raise ValueError("--ray-workers cannot be used without --ray")
+    if job.ray and not all(map(find_spec, ("ray", "pandas", "pyarrow"))):
+        raise ValueError("--ray needs Ray Data, which is the `ray` extra: pip install 'ray[data]'")
 
 
 def _survey(tasks: Tasks) -> tuple[int, int, int]:

@@ -4,7 +4,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from rich import progress
 from rich.console import Console
@@ -12,8 +12,16 @@ from rich.text import Text
 
 from jaxspec.text.terminal import printable
 
-if TYPE_CHECKING:
-    from jaxspec.engine.results import Counters
+
+class Counts(Protocol):
+    """The counters of one engine, or their sums over a cluster."""
+
+    @property
+    def generated_tokens(self) -> int: ...
+    @property
+    def rounds(self) -> int: ...
+    @property
+    def accepted_drafts(self) -> int: ...
 
 
 def say(message: str) -> None:
@@ -29,7 +37,7 @@ def say_on_terminal(message: str) -> None:
 class Speed(progress.ProgressColumn):
     """Reads the engine's counters at each refresh, so that it moves even while no row finishes."""
 
-    def __init__(self, counters: "Counters") -> None:
+    def __init__(self, counters: Counts) -> None:
         super().__init__()
         self._counters = counters
         self._started_at = time.perf_counter()

@@ -77,9 +77,9 @@ def _template_options(options: Any) -> dict[str, Any]:
     return options
 
 
-def row_seed(job_seed: int, row_number: int) -> int:
+def row_seed(job_seed: int, row_key: int | str) -> int:
     """Hashed, so that jobs with nearby seeds share no noise. Resumed jobs rely on this never changing."""
-    return int.from_bytes(hashlib.sha256(f"{job_seed}/{row_number}".encode()).digest()[:8]) >> 1
+    return int.from_bytes(hashlib.sha256(f"{job_seed}/{row_key}".encode()).digest()[:8]) >> 1
 
 
 def usage(output: RequestOutput) -> Record:
@@ -89,10 +89,11 @@ def usage(output: RequestOutput) -> Record:
 
 def passed_through(row: Row, *, used: Collection[str], reserved: Collection[str]) -> Record:
     """The row's other fields. One that is named like a part of the result gets the prefix `input_`."""
+    others = {name: value for name, value in row.fields.items() if name not in used}
+    return {free_name(name, row.fields) if name in reserved else name: value for name, value in others.items()}
 
-    def free_name(name: str) -> str:
-        while name in row.fields:
-            name = f"input_{name}"
-        return name
 
-    return {free_name(name) if name in reserved else name: row.fields[name] for name in row.fields if name not in used}
+def free_name(name: str, taken: Collection[str]) -> str:
+    while name in taken:
+        name = f"input_{name}"
+    return name

@@ -19,6 +19,8 @@ from jaxspec.batch.source import Source
 
 DIALECT_WITHIN_ROWS = 100
 
+Task = tuple[Row, Request | str]
+
 
 @dataclass(frozen=True)
 class Shard:
@@ -54,7 +56,7 @@ class Tasks:
         is_openai = any(first_rows) and column is None
         self.dialect: Dialect = OpenAIDialect(defaults, model) if is_openai else PlainDialect(defaults, column)
 
-    def __iter__(self) -> Iterator[tuple[Row, Request | str]]:
+    def __iter__(self) -> Iterator[Task]:
         with closing(_SeenIds()) as seen:
             for row in self._rows():
                 self._source.check_unchanged()

@@ -30,6 +30,10 @@ def batch(
     chat: Annotated[bool, Option("--chat", help="Send each plain prompt through the chat template.")] = False,
     shard: Annotated[str, Option(metavar="I/N", help="Run every Nth row, from row I (counted from 0).")] = "0/1",
     overwrite: Annotated[bool, Option("--overwrite", help="Discard an existing output and start again.")] = False,
+    ray: Annotated[bool, Option("--ray", help="Run the rows on a Ray cluster; needs the ray extra.")] = False,
+    ray_workers: Annotated[
+        int | None, Option(help="Copies of the model; by default as many as the GPUs hold, or one on each machine.")
+    ] = None,
     max_tokens: Annotated[int, Option(help="The most tokens to generate.", rich_help_panel=SAMPLING)] = 256,
     temperature: Annotated[float, Option(help="0 is greedy.", rich_help_panel=SAMPLING)] = 1.0,
     top_p: Annotated[float, Option(help="Keep this much of the probability.", rich_help_panel=SAMPLING)] = 1.0,
@@ -76,6 +80,8 @@ def batch(
         encoding=encoding,
         shard=Shard.parse(shard),
         overwrite=overwrite,
+        ray=ray,
+        ray_workers=ray_workers,
     )
     try:
         failed = run_job(job)

@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import subprocess
+import sys
 
 import pyarrow
 import pyarrow.parquet
@@ -199,6 +200,8 @@ def test_the_model_is_not_loaded_if_no_row_can_run(batch, frontend):
         ("[" + '{"prompt": "a"},' * 200, [], "never ends"),
         ('{"prompt": "a"}', ["--top-p", "7"], "top_p must be"),
         ('{"prompt": "a"}', ["--shard", "2/2"], "--shard must be"),
+        ('{"prompt": "a"}', ["--ray-workers", "2"], "without --ray"),
+        ('{"prompt": "a"}', ["--ray", "--ray-workers", "0"], "--ray-workers must be"),
         ('{"prompt": "a"}', ["--encoding", "klingon"], "--encoding must"),
         ('{"prompt": "a"}', ["-i", "missing.jsonl"], "missing.jsonl"),
         ('{"prompt": "a"}', ["-o", "missing/out.jsonl"], "does not exist"),
@@ -211,6 +214,13 @@ def test_a_job_that_cannot_start_says_why_before_loading_the_model(batch, fronte
     assert batch.run(*flags) == 2
     assert cause in batch.message
     assert frontend.loads == 0 and list(batch.input.parent.iterdir()) == [batch.input]
+
+
+def test_ray_is_asked_for_by_name_if_it_is_missing(batch, monkeypatch):
+    monkeypatch.setitem(sys.modules, "ray", None)
+    batch.write_prompts(1)
+    assert batch.run("--ray") == 2
+    assert "pip install 'ray[data]'" in batch.message and batch.message.count("\n") == 1
 
 
 def test_standard_input_is_read_and_resumed(batch, fake_command):

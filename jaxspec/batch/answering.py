@@ -1,0 +1,42 @@
+"""Runs tasks through a model, and hands on each row's record as it finishes."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from jaxspec.batch.request import Dialect, Record, Request
+from jaxspec.batch.rows import Row
+from jaxspec.batch.tasks import Task
+
+if TYPE_CHECKING:
+    from jaxspec.frontend import Frontend, Generation
+
+Save = Callable[[int, Record], None]  # takes a row's line and its record
+
+
+def answer(frontend: "Frontend", dialect: Dialect, tasks: Iterable[Task], save: Save) -> None:
+    running: dict[Generation, Row] = {}
+
+    def generations() -> Iterator["Generation"]:
+        for row, request in tasks:
+            prepared = request if isinstance(request, str) else _prepare(frontend, request)
+            if isinstance(prepared, str):
+                save(row.line, dialect.failure(row, prepared))
+            else:
+                running[prepared] = row
+                yield prepared
+
+    with closing(frontend.run(generations())) as finished:
+        for generation in finished:
+            row, output = running.pop(generation), generation.output()
+            errors = [str(sample.stop_reason) for sample in output.outputs if sample.finish_reason == "error"]
+            save(row.line, dialect.failure(row, errors[0]) if errors else dialect.success(row, output))
+
+
+def _prepare(frontend: "Frontend", request: Request) -> "Generation | str":
+    try:
+        if request.messages is None:
+            return frontend.prepare(request.prompt, request.params)
+        return frontend.prepare_chat(request.messages, request.params, **request.template_options)
+    except ValueError as error:
+        return str(error)
