@@ -1,12 +1,20 @@
 """Whatever a checkpoint's files hold, loading gives the right shapes or a one-line ValueError."""
 
 import json
+import shutil
+from pathlib import Path
 
 import jax.numpy as jnp
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from jaxspec.loading.checkpoint import load_weights, open_checkpoint
+from jaxspec.loading.native import read_native
+from tests.drafters.harness import open_head
+from tests.drafters.layouts import LAYOUTS, write_head
+from tests.tiny import HEADS
+
+SPECULATORS = Path(__file__).parents[1] / "drafters" / "fixtures"
 
 # Each example overwrites the copy that the one before it damaged.
 seeded = settings(
@@ -20,9 +28,9 @@ json_values = st.recursive(
 )
 
 
-def assert_loads_or_explains(folder):
+def assert_loads_or_explains(folder, open_folder=open_checkpoint):
     try:
-        checkpoint = open_checkpoint(folder)
+        checkpoint = open_folder(folder)
         weights = load_weights(checkpoint, jnp.float32)
     except ValueError as error:
         assert folder.name in str(error)
@@ -41,6 +49,10 @@ def damage(data, content):
     return content | {key: data.draw(json_values)}
 
 
+def damage_file(data, path):
+    path.write_text(json.dumps(damage(data, json.loads(path.read_text()))))
+
+
 @seeded
 @given(
     st.data(),
@@ -56,8 +68,32 @@ def damage(data, content):
 def test_damaged_json_values(copy_model, data, file):
     model, filename = file.split("/")
     path = copy_model(model) / filename
-    path.write_text(json.dumps(damage(data, json.loads(path.read_text()))))
+    damage_file(data, path)
     assert_loads_or_explains(path.parent)
+
+
+@seeded
+@given(st.data(), st.sampled_from([*LAYOUTS, "eagle3", "dflash-sliding", "dspark"]))
+def test_damaged_config_of_a_head(tmp_path, data, name):
+    folder = tmp_path / name
+    if name in LAYOUTS:
+        write_head(folder, name)
+    else:
+        shutil.copytree(SPECULATORS / name, folder, dirs_exist_ok=True)
+    damage_file(data, folder / "config.json")
+    assert_loads_or_explains(folder, open_head)
+
+
+@seeded
+@given(st.data(), st.sampled_from(["eagle3", "dflash"]))
+def test_damaged_native_manifest(tmp_path, data, name):
+    damage_file(data, Path(shutil.copy(HEADS / name / "jaxspec.json", tmp_path)))
+    try:
+        config, _ = read_native(tmp_path)
+    except ValueError as error:
+        assert "jaxspec.json" in str(error) and "\n" not in str(error)
+    else:
+        assert all(size > 0 for shape in config.weight_shapes().values() for size in shape)
 
 
 @seeded
