@@ -2,12 +2,17 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from jaxspec.bench.idle import covered
 from jaxspec.bench.models import folder_of
 from jaxspec.cli import main
+from jaxspec.engine import build
+from jaxspec.loading import store
 from jaxspec.loading.checkpoint import open_checkpoint
 from jaxspec.text.terminal import printable
 from tests.tiny import HEADS
@@ -42,6 +47,22 @@ def test_a_mistake_gets_one_line(capsys, arguments, cause):
     assert run(*arguments) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
+
+
+@pytest.mark.parametrize("library", [np, jnp], ids=["host", "device"])
+def test_a_failed_allocation_gets_one_line(capsys, monkeypatch, tiny_model, library):
+    monkeypatch.setattr(build, "load_weights", lambda *_: library.zeros(2**60, np.uint8).sum())
+    assert run("generate", "hi", "--model", tiny_model) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "out of memory" in line and "--max-num-seqs" in line
+
+
+def test_a_full_disk_is_not_called_a_lack_of_memory(capsys, monkeypatch, tiny_model, tmp_path):
+    from_tensorstore = "RESOURCE_EXHAUSTED: Error writing: No space left on device [os_error_code='28']"
+    monkeypatch.setattr(store, "write_arrays", Mock(side_effect=ValueError(from_tensorstore)))
+    assert run("convert", tiny_model, tmp_path / "out") == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "No space left" in line and "memory" not in line
 
 
 def test_text_cannot_command_the_terminal():

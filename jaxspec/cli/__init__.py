@@ -31,11 +31,13 @@ app.command()(train_drafter)
 
 def main(argv: list[str] | None = None) -> None:
     logging.basicConfig(format="%(name)s: %(message)s")
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs the traceback of an error that it then raises
     try:
         app(args=argv, prog_name="jaxspec")
     except Exception as error:
         message = " ".join(str(error).splitlines())
-        if isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in message:
+        # TensorStore has the same word as XLA for a full disk, and adds the system's code.
+        if isinstance(error, MemoryError) or ("RESOURCE_EXHAUSTED" in message and "os_error_code" not in message):
             message = f"out of memory; lower --gpu-memory-utilization, --max-num-seqs or --max-model-len ({message})"
         elif not isinstance(error, ValueError | OSError):
             traceback.print_exc()  # our fault, not the user's
