@@ -1,6 +1,7 @@
 """A Ray instance of two CPUs on the loopback address. Commands that a test starts attach to it, and to no other."""
 
 import os
+import secrets
 import tempfile
 from contextlib import contextmanager
 from unittest import mock
@@ -8,6 +9,8 @@ from unittest import mock
 import pytest
 
 from tests.batch.conftest import ROOT
+
+TOKEN = secrets.token_hex()  # or Ray would make one, and keep it in the home folder
 
 
 @contextmanager
@@ -19,7 +22,7 @@ def local_ray():
         patch.setenv("RAY_worker_niceness", "0")  # or a busy machine starves the workers
         patch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # as in the tests' own process
         patch.setenv("RAY_TMPDIR", folder)
-        patch.setenv("HOME", folder)  # where Ray writes a token for the instance
+        patch.setenv("RAY_AUTH_TOKEN", TOKEN)
         patch.setenv("PYTHONPATH", f"{ROOT}{os.pathsep}{ROOT / 'kernels'}", prepend=os.pathsep)
         ray = pytest.importorskip("ray", reason="needs the ray extra")
         # Even without a dashboard or usage statistics, that server asks the clouds' metadata addresses where it runs.
