@@ -1,0 +1,23 @@
+"""The maintainers' measuring script still fits the job."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.batch.conftest import ROOT
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("arguments", "figure"),
+    [
+        ("throughput --rows 8 --prompt-len 4 --output-len 4 --repeats 2", r"job / LLM.generate: [1-9][\d.]*%"),
+        ("scale --rows 30", r"30 rows: \d{3,4} MiB"),
+    ],
+)
+def test_it_measures_a_model_without_weights(importable_checkout, tiny_model, arguments, figure):
+    engine = ["--model", tiny_model, "--load-format", "dummy", "--skip-tokenizer-init", "--max-num-seqs", "2"]
+    command = [sys.executable, ROOT / "scripts" / "measure_batch.py", *arguments.split(), *engine]
+    assert re.search(figure, subprocess.check_output(command, text=True))
