@@ -74,7 +74,7 @@ def throughput(
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def scale(context: typer.Context, rows: Annotated[list[int], typer.Option()] = [10_000, 100_000]) -> None:  # noqa: B006
     """Run `jaxspec batch` in a new process for each size, with any further flags, such as --model."""
-    _run_command(1000, context.args)  # fills the compile cache
+    _run_command(min(rows), context.args)  # fills the compile cache; compiling would raise the first peak
     for count in rows:
         seconds, cpu_seconds, peak_bytes = _run_command(count, context.args)
         usage = f"{peak_bytes / 2**20:.0f} MiB at the peak, {seconds:.1f} s, {cpu_seconds:.1f} s of CPU time"
