@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
@@ -17,7 +18,7 @@ from jaxspec.step.advance import advance
 from jaxspec.step.state import Emitted, Models, Plan, Setup, State
 from jaxspec_kernels.attention import Segments
 
-SCORED_SEGMENTS = 16  # prompt logprobs take this many segments' logits at a time
+SCORED_SEGMENTS = 16  # prompt logprobs take up to this many segments' logits at a time
 
 
 class PrefillPlan(NamedTuple):
@@ -52,7 +53,10 @@ def score_prompts(setup: Setup, models: Models, slots: Slots, chunks: PrefillPla
     target = Transformer(setup.target, models.target, setup.kernels)
     owners = chunks.plan.rows(setup, slots).select(chunks.rows)
     pairs = hidden, owners.tokens_at(chunks.segments(chunks.counts).positions(hidden.shape[1]) + 1)
-    return lax.map(lambda pair: logprobs.score(target.logits(pair[0]), pair[1]), pairs, batch_size=SCORED_SEGMENTS)
+    size = max(size for size in range(1, SCORED_SEGMENTS + 1) if len(hidden) % size == 0)
+    groups = jax.tree.map(lambda x: x.reshape(-1, size, *x.shape[1:]), pairs)  # by hand, as kernels have no `vmap`
+    scores = lax.map(lambda group: logprobs.score(target.logits(group[0]), group[1]), groups)
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), scores)
 
 
 def prefill_drafter(setup: Setup, models: Models, state: State, chunks: PrefillPlan, features: Features) -> State:

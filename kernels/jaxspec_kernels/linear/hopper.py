@@ -30,7 +30,9 @@ def linear(
 ) -> Float[Array, "tokens outputs"]:
     runs = 2 if gated else 1
     outputs = len(projection.weight) // runs
-    tiling = choose_tiling(len(x), projection.weight, runs, [n for n in range(16, 257, 8) if outputs % n == 0])
+    widths = [n for n in range(16, 257, 8) if outputs % n == 0]
+    extras = {"has_norm": norm is not None, "has_residual": residual is not None}
+    tiling = choose_tiling(len(x), projection.weight, runs, widths, **extras)
 
     def project_block(x_ref: Ref, projection: Projection, norm: Any, residual_ref: Ref, out_ref: Ref) -> None:
         first = lax.axis_index("features") * tiling.features

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from jaxtyping import Array
 
 MULTIPROCESSORS = 132
+ALL_SHARED_BYTES = 225 << 10  # but for barriers and alignment
 MAX_WIDTH = 256  # of a wgmma
 MAX_STAGES = 8  # more only delay the first tokens, which are fetched after the weights
 # A block takes over half of a multiprocessor's shared memory, since two on one would each run at half speed.
@@ -21,7 +22,9 @@ class Tiling(NamedTuple):
     stages: int
 
 
-def choose_tiling(tokens: int, weight: Array, runs: int, widths: Sequence[int]) -> Tiling:
+def choose_tiling(
+    tokens: int, weight: Array, runs: int, widths: Sequence[int], *, has_norm: bool, has_residual: bool = False
+) -> Tiling:
     """Takes the narrowest of `widths` at which all blocks run at once, or else the widest."""
     (outputs, inputs), is_fp8 = weight.shape, weight.dtype.itemsize == 1
     tile = max(size for size in range(8, 65, 8) if tokens % size == 0)
@@ -30,6 +33,7 @@ def choose_tiling(tokens: int, weight: Array, runs: int, widths: Sequence[int]) 
     budget = (
         SHARED_BYTES_BESIDE_ATTENTION if 2 * runs * features * inputs <= SHORT_BYTES and tile <= 16 else SHARED_BYTES
     )
+    budget = min(budget, ALL_SHARED_BYTES - has_norm * 2 * inputs - has_residual * 2 * 64 * features)
     budget //= 1 + is_fp8  # widening is the slow part, and two blocks overlap it with their products
 
     def stages(depth: int) -> int:

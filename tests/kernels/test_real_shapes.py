@@ -1,0 +1,49 @@
+"""Whole programs lower for CUDA at the widths of published models. Lowering checks that each tiling fits."""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxspec.bench.models import folder_of
+from jaxspec.engine import plans
+from jaxspec.engine.limits import Limits
+from jaxspec.engine.programs import Programs, Shape
+from jaxspec.loading.checkpoint import open_checkpoint
+from jaxspec.loading.placement import Placement
+from jaxspec.loading.random import random_weights
+from jaxspec.models.transformer import empty_cache
+from jaxspec.sampling.verifiers import Verifier
+from jaxspec.step.state import Models, Setup, State
+
+LIMITS = Limits(max_model_len=256, num_slots=64, max_prefill_tokens=2048, page_size=64, num_pages=8)
+LLAMA = open_checkpoint(folder_of("llama-3.1-8b")).config
+MODELS = {name: open_checkpoint(folder_of(name)).config for name in ("llama-3.2-1b", "qwen3-8b", "smollm2-135m")} | {
+    "llama-3.1-8b": LLAMA,
+    "llama-3.1-70b": replace(LLAMA, hidden_size=8192, intermediate_size=28672, num_heads=64),
+    "qwen2.5-7b": replace(
+        LLAMA, vocab_size=152064, hidden_size=3584, intermediate_size=18944, num_heads=28, num_kv_heads=4, qkv_bias=True
+    ),
+}
+
+
+def lowered(model, shape, fp8=False):
+    config = replace(MODELS[model], num_layers=1)
+    weights = jax.eval_shape(lambda: random_weights(config, jnp.bfloat16, 0, Placement(fp8=fp8)))
+    state = State(plans.blank_slots(64, 256), jax.eval_shape(lambda: empty_cache(config, 8, 64, jnp.bfloat16)), ())
+    programs = Programs(Setup(config, None, Verifier(), "invariant", 64), LIMITS, Models(weights, {}), state)
+    return programs.trace(shape).lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize("kind", ["prefill", "score_prompts"])
+def test_a_chunk_of_an_odd_size(kind):
+    assert "mosaic_gpu" in lowered("llama-3.1-8b", Shape(kind, 21, 4))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
+@pytest.mark.parametrize("model", MODELS)
+def test_every_size(model, fp8):
+    for shape in [Shape("decode", 1, 4), Shape("decode", 24, 4), Shape("decode", 64, 4), Shape("prefill", 128, 4)]:
+        assert "mosaic_gpu" in lowered(model, shape, fp8)
