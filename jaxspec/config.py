@@ -30,6 +30,7 @@ class SpeculativeConfig:
     synthetic_acceptance_length: float | None = None
     synthetic_acceptance_rates: Sequence[float] | None = None
     disable_padded_drafter_batch: bool = False
+    draft_tensor_parallel_size: int | None = None
     rope_theta: float | None = None  # overrides a head's own, as does the next
     eagle_aux_hidden_state_layer_ids: Sequence[int] | None = None
 
@@ -37,7 +38,7 @@ class SpeculativeConfig:
     def from_dict(cls, options: Any) -> Self:
         if not isinstance(options, Mapping):
             checks.refuse("speculative_config", "a dict or None", options)
-        options = checks.without_defaults(options, {"draft_tensor_parallel_size": 1})
+        options = dict(options)
         checks.known_names("speculative_config", options, [field.name for field in dataclasses.fields(cls)])
         if options.get("model") in ("ngram", "[ngram]"):
             options = options | {"model": None, "method": options.get("method") or "ngram"}
@@ -172,13 +173,23 @@ class EngineConfig:
             checks.integer("seed", self.seed)
         if self.revision is not None:
             checks.text("revision", self.revision)
-        if self.tensor_parallel_size != 1:
-            raise ValueError(f"tensor_parallel_size={self.tensor_parallel_size!r} is not supported; it must be 1")
+        self._check_shards()
         if self.quantization is not None:
             checks.choice("quantization", self.quantization, ("fp8",))
         method = self.speculative_config and self.speculative_config.rejection_sample_method
         if self.batch_invariant and method == "standard":
             raise ValueError("batch_invariant=True needs rejection_sample_method 'coupled', not 'standard'")
+
+    def _check_shards(self) -> None:
+        shards = checks.integer("tensor_parallel_size", self.tensor_parallel_size, 1)
+        if self.batch_invariant and shards > 1:
+            raise ValueError(
+                "batch_invariant=True needs tensor_parallel_size=1: the order of a sum across devices may depend on "
+                "the batch"
+            )
+        draft_shards = self.speculative_config and self.speculative_config.draft_tensor_parallel_size
+        if draft_shards is not None and checks.integer("draft_tensor_parallel_size", draft_shards) not in (1, shards):
+            checks.refuse("draft_tensor_parallel_size", f"1 or tensor_parallel_size ({shards})", draft_shards)
 
     def result_settings(self) -> dict[str, Any]:
         """The options that change results by more than rounding, or promise not to, as JSON values."""
@@ -188,6 +199,7 @@ class EngineConfig:
         speculative = self.speculative_config
         if speculative is not None and speculative.rejection_sample_method != "coupled":
             given = {name: value for name, value in dataclasses.asdict(speculative).items() if value is not None}
+            given.pop("draft_tensor_parallel_size", None)
             settings["speculative_config"] = given
         return settings
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -15,6 +16,7 @@ from jaxspec.drafters.draft_model import DraftModel
 from jaxspec.drafters.eagle import Eagle
 from jaxspec.drafters.ngram import NgramLookup
 from jaxspec.engine.depth import FIRST_DEPTH, LADDER
+from jaxspec.engine.devices import choose_mesh, splits_drafter
 from jaxspec.engine.kernel_choice import choose_kernels
 from jaxspec.engine.loop import Engine, Policy
 from jaxspec.engine.memory import plan_limits
@@ -39,7 +41,9 @@ def build_engine(config: EngineConfig, target: Checkpoint, draft: Checkpoint | N
     shapes = [checkpoint.config for checkpoint in (target, draft) if checkpoint is not None]
     head = draft.config if draft is not None and isinstance(draft.config, HeadConfig) else None
     kernels = choose_kernels(config, device, dtype, shapes)
-    placement = Placement(fp8=config.quantization == "fp8")
+    mesh = choose_mesh(config.tensor_parallel_size, target.config)
+    placement = Placement(fp8=config.quantization == "fp8", mesh=mesh)
+    draft_placement = replace(placement, splits=splits_drafter(config, None if draft is None else draft.config))
     max_depth, adapts = _depth(speculative, head)
     limits = plan_limits(
         config,
@@ -50,18 +54,22 @@ def build_engine(config: EngineConfig, target: Checkpoint, draft: Checkpoint | N
         uses_xla_attention=kernels == "xla",
         device=device,
         placement=placement,
+        draft_placement=draft_placement,
     )
 
-    def load(checkpoint: Checkpoint) -> Weights:
+    def load(checkpoint: Checkpoint, placement: Placement) -> Weights:
         if config.load_format == "dummy":
             return random_weights(checkpoint.config, dtype, seed=0, placement=placement)
         return load_weights(checkpoint, dtype, placement)
 
-    weights = load(target)
-    draft_weights = {} if draft is None else weights if draft.folder == target.folder else load(draft)
+    weights = load(target, placement)
+    is_twin = draft is not None and (draft.folder, draft_placement.shards) == (target.folder, placement.shards)
+    draft_weights = {} if draft is None else weights if is_twin else load(draft, draft_placement)
     models = Models(weights, draft_weights if head is None else with_borrowed(draft_weights, weights))
     drafter = None if speculative is None else _drafter(speculative, kernels, *shapes)
-    setup = Setup(target.config, drafter, _verifier(speculative), kernels, limits.page_size)
+    setup = Setup(
+        target.config, drafter, _verifier(speculative), kernels, limits.page_size, mesh, draft_placement.shards > 1
+    )
     # On a GPU a third step in flight rides out the host's hiccups. On a CPU it would only be wasted after a stop.
     steps_in_flight = 1 if not config.async_scheduling else 2 if on_cpu else 3
     needs = DrafterNeeds(

@@ -2,6 +2,9 @@
 
 Outside a CUDA graph, a `cond` makes the host wait for its predicate. So even the smallest run of XLA's own kernels is
 captured, and no `cond` holds a kernel that is not.
+
+Collectives are left out of the graphs, since a graph's loops and branches cannot hold all that NCCL may record. So no
+`cond` holds one, and a draft loop that does is run by the host, which knows its count and so reads nothing back.
 """
 
 from typing import Any
@@ -10,7 +13,7 @@ from jaxspec.drafters.draft_model import DraftModel
 from jaxspec.drafters.head import HeadDrafter
 from jaxspec.step.state import Setup
 
-# The whole program is one graph, which is cheapest for the host.
+# The whole program is one graph, or one between each two collectives, which is cheapest for the host.
 ONE_GRAPH: dict[str, Any] = {
     "xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE,DYNAMIC_SLICE_FUSION",
     "xla_gpu_graph_min_graph_size": 1,
@@ -31,5 +34,8 @@ def overlap_pays(setup: Setup) -> bool:
     drafter = setup.drafter
     if setup.kernels == "xla" or (isinstance(drafter, HeadDrafter) and drafter.packs):  # which has kernels in a `cond`
         return False
-    models = [setup.target, drafter.config] if isinstance(drafter, DraftModel) else [setup.target]
-    return all(3 * model.hidden_size * model.intermediate_size >= MIN_MLP_WEIGHTS for model in models)
+    shards = 1 if setup.mesh is None else setup.mesh.size
+    models = [(setup.target, shards)]
+    if isinstance(drafter, DraftModel):
+        models.append((drafter.config, shards if setup.splits_drafter else 1))
+    return all(3 * model.hidden_size * model.intermediate_size / n >= MIN_MLP_WEIGHTS for model, n in models)

@@ -36,8 +36,10 @@ def plan_limits(
     uses_xla_attention: bool,
     device: jax.Device,
     placement: Placement = AS_STORED,
+    draft_placement: Placement = AS_STORED,
 ) -> Limits:
-    """`models` are the target, then the drafter if it has weights."""
+    """`models` are the target, then the drafter if it has weights. All sizes are those on one device."""
+    shards = placement.shards
     target, on_cpu, page_size = models[0], device.platform == "cpu", config.block_size
     platform, item_bytes = "cpu" if on_cpu else "gpu", jnp.dtype(dtype).itemsize
     max_len = config.max_model_len or target.max_positions
@@ -51,25 +53,32 @@ def plan_limits(
     if adapts_depth:
         step_tokens = min(step_tokens, max(MAX_ADAPTIVE_TOKENS, 2 * slots))
     logit_rows = max(step_tokens, SCORED_SEGMENTS * SEGMENT_WIDTH)
-    activations = max(step_tokens, prefill_tokens) * 4 * (4 * target.intermediate_size + 8 * target.hidden_size)
+    activations = (
+        max(step_tokens, prefill_tokens) * 4 * (4 * target.intermediate_size // shards + 8 * target.hidden_size)
+    )
     if uses_xla_attention:
-        activations += _gathered_bytes(target, max_len, max(slots, prefill_tokens // SEGMENT_WIDTH), item_bytes)
+        activations += (
+            _gathered_bytes(target, max_len, max(slots, prefill_tokens // SEGMENT_WIDTH), item_bytes) // shards
+        )
     fixed = {
         "the target's weights": placement.size(target, item_bytes),
-        "the drafter's weights": sum(placement.size(model, item_bytes) for model in models[1:]),
+        "the drafter's weights": sum(draft_placement.size(model, item_bytes) for model in models[1:]),
         "logits": logit_rows * target.vocab_size * 4 * LOGIT_COPIES,
         "activations": activations,
         "slots": slots * max_len * 4 * 4,
     }
-    page_bytes = page_size * item_bytes * sum(2 * m.num_layers * m.num_kv_heads * m.head_dim for m in models)
-    available = available_bytes(device, config.gpu_memory_utilization)
+    splits = zip(models, (shards, draft_placement.shards), strict=False)
+    page_bytes = page_size * item_bytes * sum(2 * m.num_layers * m.num_kv_heads * m.head_dim // n for m, n in splits)
+    devices = [device] if placement.mesh is None else placement.mesh.devices.flat
+    sharers = shards if on_cpu else 1  # simulated devices have one memory between them
+    available = min(available_bytes(each, config.gpu_memory_utilization) for each in devices) // sharers
     affordable = (available - sum(fixed.values())) // page_bytes
 
     pages_per_request = -(-max_len // page_size)
     least = pages_per_request if config.max_model_len else min(pages_per_request, -(-256 // page_size))
     num_pages = config.num_gpu_blocks_override
     if num_pages is None:
-        modest = CPU_POOL_BYTES // page_bytes if on_cpu else affordable
+        modest = CPU_POOL_BYTES // sharers // page_bytes if on_cpu else affordable
         num_pages = max(least, min(affordable, modest, slots * pages_per_request))
     elif config.max_model_len and num_pages < pages_per_request:
         raise ValueError(
@@ -114,7 +123,8 @@ def _out_of_memory(parts: dict[str, int], available: int, config: EngineConfig, 
     advice += ["lower num_gpu_blocks_override"] if config.num_gpu_blocks_override else []
     advice += ["use dtype='bfloat16'"] if on_cpu else ["raise gpu_memory_utilization"]
     breakdown = ", ".join(f"{size / GIB:.2f} for {name}" for name, size in parts.items() if size)
+    where = " on each device" if config.tensor_parallel_size > 1 else ""
     return (
-        f"not enough memory: {sum(parts.values()) / GIB:.2f} GiB are needed ({breakdown}) and "
+        f"not enough memory{where}: {sum(parts.values()) / GIB:.2f} GiB are needed ({breakdown}) and "
         f"{available / GIB:.2f} are available; {', '.join(advice)}, or use a smaller model"
     )

@@ -14,6 +14,7 @@ from jaxspec.engine import plans
 from jaxspec.engine.launching import ONE_GRAPH, OVERLAPPED, overlap_pays
 from jaxspec.engine.limits import Limits
 from jaxspec.engine.parcel import Parcel
+from jaxspec.engine.spread import abstract, trace_on
 from jaxspec.sampling.rows import Slots
 from jaxspec.step.admit import admit
 from jaxspec.step.decode import decode
@@ -77,7 +78,7 @@ class Shape(NamedTuple):
 class Programs:
     def __init__(self, setup: Setup, limits: Limits, models: Models, state: State) -> None:
         self.setup, self.limits = setup, limits
-        self._models, self._state = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), (models, state))
+        self._models, self._state = abstract((models, state), setup.mesh)
         self.compiled: dict[Shape, jax.stages.Compiled] = {}
         self.compile_seconds = 0.0
 
@@ -104,18 +105,20 @@ class Programs:
 
     def trace(self, shape: Shape) -> jax.stages.Traced:
         setup, models, state = self.setup, self._models, self._state
+        trace = functools.partial(trace_on, setup.mesh)
         if shape.kind == "admit":
-            return _admit.trace(state.slots, Parcel.of(plans.blank_admission(self.limits)))
-        plan = self.empty_plan(shape)
+            return trace(_admit, (), (state.slots, Parcel.of(plans.blank_admission(self.limits))), state.slots)
+        plan, width = self.empty_plan(shape), self.limits.segment_width
         match shape.kind:
             case "decode":
-                return _decode.trace(setup, shape.depth, models, state, plan)
+                return trace(_decode, (setup, shape.depth), (models, state, plan), (state, ...))
             case "prefill":
-                return _prefill.trace(setup, self.limits.segment_width, models, state, plan)
+                return trace(_prefill, (setup, width), (models, state, plan), (state, ..., ..., ...))
             case "prefill_drafter":
-                return _prefill_drafter.trace(setup, models, state, plan, self.blank_states(shape, len(setup.taps)))
+                features = self.blank_states(shape, len(setup.taps))
+                return trace(_prefill_drafter, (setup,), (models, state, plan, features), state)
             case "score_prompts":
-                return _score_prompts.trace(setup, models, state.slots, plan, self.blank_states(shape, 1))
+                return trace(_score_prompts, (setup,), (models, state.slots, plan, self.blank_states(shape, 1)), ...)
 
     def blank_states(self, shape: Shape, count: int) -> np.ndarray:
         """Stands in for `count` of the target's hidden states for each token of a prefill."""

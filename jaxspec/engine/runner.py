@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
 from jaxspec.engine import plans
@@ -11,6 +12,8 @@ from jaxspec.engine.batches import Chunk, Decode, Lease, Prefill, pack
 from jaxspec.engine.limits import Limits, fit
 from jaxspec.engine.parcel import Parcel
 from jaxspec.engine.programs import Programs, Receipt, Shape
+from jaxspec.engine.spread import create
+from jaxspec.models.shards import WHOLE
 from jaxspec.models.transformer import empty_cache
 from jaxspec.step.admit import Admission
 from jaxspec.step.state import Models, Setup, State
@@ -19,6 +22,7 @@ from jaxspec.step.state import Models, Setup, State
 class Runner:
     def __init__(self, setup: Setup, models: Models, limits: Limits, dtype: DTypeLike) -> None:
         self.setup, self.models, self.limits, self.dtype = setup, models, limits, dtype
+        self._everywhere = None if setup.mesh is None else NamedSharding(setup.mesh, WHOLE)
         self.state = self._initial_state()
         self.programs = Programs(setup, limits, models, self.state)
         self._last_plan: tuple[Parcel, Parcel] | None = None  # on the host, and on the device
@@ -99,15 +103,20 @@ class Runner:
         plan = Parcel.of(plans.decode_plan(batch.leases, page_table, shape.size, shape.table_width))
         # Most steps repeat the plan before them, and a transfer would leave a gap on the device.
         if self._last_plan is None or not plan.equals(self._last_plan[0]):
-            self._last_plan = plan, jax.device_put(plan)
+            self._last_plan = plan, jax.device_put(plan, self._everywhere)
         self.state, receipt = self.programs[shape](self.models, self.state, self._last_plan[1])
         return receipt
 
     def _initial_state(self) -> State:
-        limits, drafter = self.limits, self.setup.drafter
+        setup, limits, drafter = self.setup, self.limits, self.setup.drafter
         pool = (limits.num_pages, limits.page_size, self.dtype)
+        slots = plans.blank_slots(limits.num_slots, limits.max_model_len)
         return State(
-            slots=jax.device_put(plans.blank_slots(limits.num_slots, limits.max_model_len), may_alias=False),
-            cache=empty_cache(self.setup.target, *pool),
-            drafter=() if drafter is None else drafter.initial_state(limits.num_slots, *pool),
+            slots=jax.device_put(slots, self._everywhere, may_alias=False),
+            cache=create(lambda: empty_cache(setup.target, *pool), setup.mesh, splits=True),
+            drafter=create(
+                lambda: () if drafter is None else drafter.initial_state(limits.num_slots, *pool),
+                setup.mesh,
+                splits=setup.splits_drafter,
+            ),
         )

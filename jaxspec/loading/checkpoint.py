@@ -51,7 +51,7 @@ def open_model(name: str, folder: Path) -> Checkpoint:
 
 
 def load_weights(checkpoint: Checkpoint, dtype: DTypeLike, placement: Placement = AS_STORED) -> Weights:
-    """The weights that `checkpoint.config.weight_shapes()` names, on the default device."""
+    """The weights that `checkpoint.config.weight_shapes()` names, where `placement` puts them."""
     name, folder, config = checkpoint.name, checkpoint.folder, checkpoint.config
     if is_native(folder):
         fetch_subfolder(name, folder, WEIGHTS)

@@ -54,7 +54,7 @@ def read_native(folder: Path) -> tuple[ModelConfig | HeadConfig, frozenset[int]]
 def load_native_weights(
     folder: Path, config: ModelConfig, dtype: DTypeLike, placement: Placement = AS_STORED
 ) -> Weights:
-    """The weights that `config.weight_shapes()` names, on the default device."""
+    """The weights that `config.weight_shapes()` names, where `placement` puts them."""
     shapes = config.weight_shapes()
     arrays = store.read_arrays(folder / WEIGHTS, shapes)
     if "token_ids" in arrays:

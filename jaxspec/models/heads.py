@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxspec.models.head_config import HeadConfig
-from jaxspec.models.layers import Block, Hidden, Linear, Weights, rms_norm
+from jaxspec.models.layers import Block, Hidden, Linear, LMHead, Weights, rms_norm
 from jaxspec.models.rope import rotation_at
 from jaxspec_kernels import Kernels
 from jaxspec_kernels.qkv import Rotation
@@ -32,7 +32,7 @@ class Head(nnx.Module):
     def __init__(self, config: HeadConfig, weights: Weights, kernels: Kernels) -> None:
         self.config = config
         self.embedding = nnx.Param(weights["embed.weight"])
-        self.head = Linear(weights, "head", kernels)
+        self.head = LMHead(weights, "head", kernels)
         self.layers = nnx.List([Block(weights, f"layers.{i}", config, kernels) for i in range(config.num_layers)])
         if config.has_fc:
             self.fc = Linear(weights, "fc", kernels)
@@ -49,7 +49,8 @@ class Head(nnx.Module):
         return x
 
     def logits(self, output: Float[Array, "*tokens hidden"]) -> Float[Array, "*tokens draft_vocab"]:
-        return self.head(output, norm=None if self.config.method == "eagle" else self.norm, dtype=jnp.float32)
+        norm = None if self.config.method == "eagle" else self.norm
+        return self.head.logits(output, norm, self.config.draft_vocab_size or self.config.vocab_size)
 
 
 class EagleHead(Head):

@@ -1,13 +1,19 @@
-"""The layers of a Llama-style decoder. Each wraps the arrays that it finds under its name in `weights`."""
+"""The layers of a Llama-style decoder. Each wraps the arrays that it finds under its name in `weights`.
+
+Under `shard_map` a layer finds arrays smaller than its config says, and so knows to join its results with the others'.
+"""
 
 import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from jaxspec.models.config import ModelConfig
+from jaxspec.models.shards import AXIS
 from jaxspec_kernels import Kernels
 from jaxspec_kernels.attention import KVPages, Segments, paged_attention
 from jaxspec_kernels.linear import Norm, Projection, linear
@@ -30,6 +36,12 @@ class Linear(nnx.Module):
         return linear(x, self.projection, kernels=self.kernels, **fused)
 
 
+class LMHead(Linear):
+    def logits(self, x: Float[Array, "*tokens inputs"], norm: Norm | None, vocab: int) -> Float[Array, "*tokens vocab"]:
+        logits = self(x, norm=norm, dtype=jnp.float32)
+        return lax.all_gather(logits, AXIS, axis=x.ndim - 1, tiled=True) if logits.shape[-1] < vocab else logits
+
+
 def rms_norm(weights: Weights, name: str, config: ModelConfig) -> Norm:
     return Norm(weights[f"{name}.weight"], config.rms_norm_eps)
 
@@ -38,7 +50,8 @@ class Block(nnx.Module):
     """A layer but for its attention, which differs between the cache, training and the heads."""
 
     def __init__(self, weights: Weights, name: str, config: ModelConfig, kernels: Kernels) -> None:
-        self.kv_heads, self.kernels = config.num_kv_heads, kernels
+        self.shards = config.intermediate_size // weights[f"{name}.mlp.down.weight"].shape[1]
+        self.kv_heads, self.kernels = config.num_kv_heads // self.shards, kernels
         has_norm = f"{name}.attention_norm.weight" in weights  # EAGLE's first layer has none
         self.attention_norm = rms_norm(weights, f"{name}.attention_norm", config) if has_norm else None
         self.qkv = Linear(weights, f"{name}.attention.qkv", kernels)
@@ -62,8 +75,16 @@ class Block(nnx.Module):
     def finish(
         self, x: Float[Array, "*tokens hidden"], attended: Float[Array, "*tokens heads dim"]
     ) -> Float[Array, "*tokens hidden"]:
-        x = self.out(attended.reshape(*x.shape[:-1], -1), residual=x)
-        return self.down(self.gate_up(x, norm=self.mlp_norm, gated=True), residual=x)
+        x = self._add(x, self.out, attended.reshape(*x.shape[:-1], -1))
+        return self._add(x, self.down, self.gate_up(x, norm=self.mlp_norm, gated=True))
+
+    def _add(self, residual: Array, layer: Linear, x: Array) -> Array:
+        if self.shards == 1:
+            return layer(x, residual=residual)
+        # Each shard has only its part of the product, and the bias and the residual must count once.
+        bias = layer.projection.bias
+        y = lax.psum(linear(x, layer.projection._replace(bias=None), kernels=self.kernels), AXIS)
+        return residual + (y if bias is None else y + bias)
 
 
 class DecoderLayer(Block):

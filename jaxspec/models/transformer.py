@@ -6,7 +6,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxspec.models.config import ModelConfig
-from jaxspec.models.layers import DecoderLayer, Flat, Hidden, Linear, Weights, rms_norm
+from jaxspec.models.layers import DecoderLayer, Flat, Hidden, LMHead, Weights, rms_norm
 from jaxspec.models.rope import rotation_at
 from jaxspec_kernels import Kernels
 from jaxspec_kernels.attention import Segments, empty_pages
@@ -25,7 +25,7 @@ class Transformer(nnx.Module):
             [DecoderLayer(weights, f"layers.{i}", config, kernels) for i in range(config.num_layers)]
         )
         self.norm = rms_norm(weights, "norm", config)
-        self.head = Linear(weights, "head" if "head.weight" in weights else "embed", kernels)
+        self.head = LMHead(weights, "head" if "head.weight" in weights else "embed", kernels)
 
     def __call__(self, tokens: Int[Array, "segments width"], cache: Cache, segments: Segments) -> tuple[Hidden, Cache]:
         """Writes the tokens' keys and values to the cache, and returns their final states."""
@@ -57,7 +57,7 @@ class Transformer(nnx.Module):
         return by_segment(x), by_segment(features), tuple(written)
 
     def logits(self, hidden: Float[Array, "*tokens hidden"]) -> Float[Array, "*tokens vocab"]:
-        return self.head(hidden, norm=self.norm, dtype=jnp.float32)
+        return self.head.logits(hidden, self.norm, self.config.vocab_size)
 
 
 def empty_cache(config: ModelConfig, num_pages: int, page_size: int, dtype: DTypeLike) -> Cache:

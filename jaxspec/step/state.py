@@ -4,6 +4,7 @@ import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from jax.sharding import Mesh
 from jaxtyping import Array, Int
 
 from jaxspec.drafters.base import Drafter, DrafterState
@@ -25,6 +26,8 @@ class Setup:
     verifier: Verifier
     kernels: Kernels
     page_size: int
+    mesh: Mesh | None = None  # of the devices that share the target, if there are several
+    splits_drafter: bool = False
 
     @property
     def taps(self) -> tuple[int, ...]:
