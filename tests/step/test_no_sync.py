@@ -80,7 +80,7 @@ def check_no_sync(traced, state):
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("stablehlo.while") <= names.count("scan"), "a loop that only lowering adds"
     pools = [x for x in jax.tree.leaves((state.cache, state.drafter)) if x.ndim == 5]
-    aliased = re.findall(rf"tensor<{'x'.join(map(str, pools[0].shape))}xbf16> {{[^}}]*tf.aliasing_output", text)
+    aliased = re.findall(rf"tensor<{'x'.join(map(str, pools[0].shape))}xbf16> {{[^%]*tf.aliasing_output", text)
     assert len(aliased) == len(pools), "a cache that is not aliased"
     return text
 

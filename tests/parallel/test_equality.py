@@ -1,0 +1,114 @@
+"""Several devices give what one does. A wrongly split drafter still gives the right text, so drafts count too."""
+
+import functools
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_equal
+
+from jaxspec import LLM, SamplingParams
+from tests.engine.harness import Recorder, engine_of, text
+from tests.parallel.family import TRAINED
+
+SIZES = {"max_model_len": 64, "block_size": 16, "max_num_seqs": 2, "max_num_batched_tokens": 32}
+PROMPTS = [{"prompt_token_ids": list(text(length))} for length in (19, 5, 35)]
+PARAMS = [
+    SamplingParams(temperature=0, max_tokens=24, ignore_eos=True, logprobs=2),
+    SamplingParams(temperature=1, seed=1, max_tokens=24, ignore_eos=True, logprobs=2),
+    SamplingParams(temperature=0.8, seed=2, top_p=0.9, repetition_penalty=1.2, max_tokens=12, logprobs=2),
+]
+slow = pytest.mark.slow
+
+
+def load(shards, target, drafter=None, speculative=(), **options):
+    speculative = drafter and {"model": drafter, "num_speculative_tokens": 3, **dict(speculative)}
+    return LLM(
+        target, speculative_config=speculative, tensor_parallel_size=shards, skip_tokenizer_init=True, **SIZES | options
+    )
+
+
+def scores_of(positions):
+    return [(token, score.logprob) for scores in positions for token, score in sorted((scores or {}).items())]
+
+
+@functools.cache
+def run(*arguments, **options):
+    """What must be equal, and the logprobs, which may differ by rounding."""
+    with load(*arguments, **options) as llm:
+        recorder = Recorder(llm)
+        outputs = llm.generate(PROMPTS, PARAMS, use_tqdm=False)
+        rounds = [output.metrics.speculative_decoding for output in outputs]
+        exact = {
+            "tokens": [output.outputs[0].token_ids for output in outputs],
+            "acceptance": [each and each.acceptance_histogram for each in rounds],
+            "drafts": [drafts for _, _, drafts in recorder.rounds()],
+        }
+    return exact, [score for output in outputs for score in scores_of(output.outputs[0].logprobs)]
+
+
+def check_equal(shards, target, drafter=None, *arguments, **options):
+    (got, scores), (want, wanted_scores) = (run(n, target, drafter, *arguments, **options) for n in (shards, 1))
+    assert_equal(got, want)
+    assert_allclose(scores, wanted_scores, rtol=0, atol=1e-4)
+    assert drafter is None or any(sum(histogram[1:]) for histogram in want["acceptance"]), "no draft was accepted"
+
+
+@slow
+@pytest.mark.parametrize("shards", [2, 4])
+@pytest.mark.parametrize("drafter", [None, "ngram", "draft", "eagle3", "dflash"])
+def test_the_trained_family(drafter, shards):
+    if drafter == "ngram":
+        check_equal(shards, TRAINED / "target", "ngram", (("prompt_lookup_min", 1),))
+    else:
+        check_equal(shards, TRAINED / "target", drafter and TRAINED / drafter)
+
+
+@pytest.mark.parametrize(
+    ("drafter", "shards"),
+    [("eagle", 4), *(pytest.param(*case, marks=slow) for case in [("eagle", 2), ("dspark", 2), ("dspark", 4)])],
+)
+def test_grouped_heads_with_biases_and_norms(family, drafter, shards):
+    check_equal(shards, family / "target", family / drafter)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("target", "drafter", "speculative", "options"),
+    [
+        ("target", "eagle", {}, {"quantization": "fp8"}),
+        ("tied", "dspark", {}, {"quantization": "fp8"}),
+        ("tied", "eagle", {}, {}),
+        ("odd vocabulary", "target", {}, {}),
+        ("target", "odd draft", {}, {}),
+        ("target", "target", {"draft_tensor_parallel_size": 1}, {}),
+        ("target", "target", {"rejection_sample_method": "standard"}, {"load_format": "dummy"}),
+        ("target", "eagle", {"disable_padded_drafter_batch": True}, {}),
+        ("target", "dspark", {"disable_padded_drafter_batch": True}, {}),
+    ],
+    ids=str,
+)
+def test_options_and_models_that_are_split_only_in_part(family, target, drafter, speculative, options):
+    check_equal(4, family / target, family / drafter, tuple(speculative.items()), **options)
+
+
+@slow
+def test_prompt_logprobs_after_a_warm_up_and_a_reset(family):
+    def prompt_scores(shards):
+        with load(shards, family / "target", family / "eagle") as llm:
+            llm.warmup()
+            engine_of(llm).runner.reset()
+            outputs = llm.generate(PROMPTS, SamplingParams(temperature=0, max_tokens=3, prompt_logprobs=2))
+        return [score for output in outputs for score in scores_of(output.prompt_logprobs)]
+
+    assert_allclose(prompt_scores(2), prompt_scores(1), rtol=0, atol=1e-4)
+
+
+@slow
+def test_bfloat16_is_as_near_to_float32_as_on_one_device(family):
+    def prompt_scores(shards, dtype):
+        with load(shards, family / "target", dtype=dtype) as llm:
+            outputs = llm.generate(PROMPTS, SamplingParams(max_tokens=2, prompt_logprobs=0))
+        return np.array([score for output in outputs for _, score in scores_of(output.prompt_logprobs)])
+
+    one, four = (np.linalg.norm(prompt_scores(n, "bfloat16") - prompt_scores(1, "float32")) for n in (1, 4))
+    assert four < 1.5 * one, (four, one)
