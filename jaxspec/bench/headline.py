@@ -48,7 +48,7 @@ def measure_prefill(shape: str, tokens: int, options: dict[str, Any]) -> Row:
     with subject.load(max_num_seqs=1, max_model_len=tokens + 1, enable_prefix_caching=False) as llm:
         runner = engine_of(llm).runner
         seconds = statistics.median([time_generate(llm, [tokens], [1]) for _ in range(1 + RUNS)][1:])
-        ceilings = measure_ceilings(runner.dtype)
+        ceilings = measure_ceilings(str(runner.dtype))
         floor = prefill_floor_seconds(runner.setup.target, ceilings, runner.dtype, tokens)
         row = subject.labels(llm) | {"case": "prefill", "batch": 1, "context": tokens}
         return row | timing_columns(seconds, floor, ceilings) | {"tokens_per_s": tokens / seconds}
@@ -56,8 +56,8 @@ def measure_prefill(shape: str, tokens: int, options: dict[str, Any]) -> Row:
 
 def measure_top_p(rows: int, vocab: int, calls: int = 10) -> Row:
     """The sampler alone, at temperature 1 and a top_p of 0.9, on standard normal logits."""
-    slots = plans.blank_slots(rows, 1)
-    slots.running[:], slots.settings.key[:, 1] = True, np.arange(rows)  # type: ignore[index]
+    slots: Any = plans.blank_slots(rows, 1)
+    slots.running[:], slots.settings.key[:, 1] = True, np.arange(rows)
     for name, value in {"temperature": 1, "repetition_penalty": 1, "top_p": 0.9}.items():
         getattr(slots.settings, name)[:] = value
 

@@ -22,6 +22,7 @@ class Subject:
     depth: int | None  # None lets the engine choose
     rates: tuple[float, ...]  # of synthetic acceptance; entry i is the chance that i + 1 drafts pass
     options: dict[str, Any]
+    packs: bool = False
 
     def load(self, **options: Any) -> LLM:
         speculative = None
@@ -29,6 +30,7 @@ class Subject:
             speculative = {
                 "model": folder_of(self.drafter),
                 "num_speculative_tokens": self.depth,
+                "disable_padded_drafter_batch": self.packs,
                 "rejection_sample_method": "synthetic",
                 "synthetic_acceptance_rates": (self.rates + (0.0,) * MAX_DEPTH)[
                     : MAX_DEPTH if self.depth is None else self.depth
@@ -49,6 +51,7 @@ class Subject:
             "batch_invariant": llm._frontend.config.batch_invariant,
             "drafter": self.drafter,
             "depth": 0 if not drafts else "adaptive" if self.depth is None else self.depth,
+            "disable_padded_drafter_batch": self.packs or None,
             "acceptance": f"synthetic {' '.join(f'{rate:.2g}' for rate in self.rates[:3])}" if drafts else None,
         }
 

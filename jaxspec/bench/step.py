@@ -38,23 +38,24 @@ class StepCase(NamedTuple):
     context: int = 1024
     quantization: str | None = None
     batch_invariant: bool = False
+    packs: bool = False
 
 
 def measure_step(
     case: StepCase, acceptance_length: float, steps: int, options: dict[str, Any], profile: Path | None = None
 ) -> Row:
-    shape, drafter, depth, batch, context, quantization, batch_invariant = case
+    shape, drafter, depth, batch, context, quantization, batch_invariant, packs = case
     length = context + (steps + 1) * (depth + 1)
     max_model_len = max(length, options["max_model_len"] or 0)
     pages = max(
         batch * -(-length // PAGE_SIZE), -(-max_model_len // PAGE_SIZE), options["num_gpu_blocks_override"] or 0
     )
     sizes = {"max_num_seqs": batch, "max_model_len": max_model_len, "num_gpu_blocks_override": pages}
-    subject = Subject(shape, drafter, depth, rates_for_length(acceptance_length), options)
+    subject = Subject(shape, drafter, depth, rates_for_length(acceptance_length), options, packs)
     with subject.load(**sizes, quantization=quantization, batch_invariant=batch_invariant) as llm:
         runner = engine_of(llm).runner
         _fill_caches(llm)
-        timing, ceilings = time_steps(llm, batch, context, depth, steps), measure_ceilings(runner.dtype)
+        timing, ceilings = time_steps(llm, batch, context, depth, steps), measure_ceilings(str(runner.dtype))
         if profile is not None:
             with jax.profiler.trace(profile, create_perfetto_trace=True):
                 time_steps(llm, batch, context, depth, min(steps, 3), runs=1)

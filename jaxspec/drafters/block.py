@@ -36,8 +36,8 @@ class BlockDrafter(HeadDrafter):
         block = jnp.where(jnp.arange(width) == 0, rows.last_tokens[:, None], self.config.mask_token_id)
         # The block's keys and values go where the context's will, which then overwrite them.
         segments = rows.segments(rows.lengths - 1, usable + unused)
-        attend = PagedAttend(self.config, state, segments, self.kernels)
-        logits = head.logits(head(block, segments.positions(width), attend)[:, unused:])
+        attend = PagedAttend(self.config, state, segments, width, self.kernels)
+        logits = attend.by_segment(head.logits(head(attend.as_run(block), attend.positions, attend)))[:, unused:]
         if not self.config.markov_rank:
             return Drafts(choose(logits, 0, ids), logits, ids), attend.cache
 

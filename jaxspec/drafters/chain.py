@@ -18,6 +18,7 @@ def draft_chain(
     offsets: range,
     choose: Choose,
     ids: Array | None = None,
+    unroll: bool = False,
 ) -> tuple[Drafts, Any]:
     """`draft(carry, token, offset)` feeds a token, and returns the new carry and the logits for `offset`."""
 
@@ -29,5 +30,5 @@ def draft_chain(
         return (carry, tokens, offset + 1), logits
 
     start = carry, jnp.repeat(token[:, None], len(offsets) + 1, axis=1), jnp.int32(offsets.start)
-    (carry, tokens, _), logits = lax.scan(extend, start, length=len(offsets))
+    (carry, tokens, _), logits = lax.scan(extend, start, length=len(offsets), unroll=unroll)
     return Drafts(tokens[:, 1:], logits.swapaxes(0, 1), ids), carry

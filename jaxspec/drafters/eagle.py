@@ -16,6 +16,7 @@ from jaxspec.models.transformer import Cache, empty_cache
 from jaxspec.sampling.rows import Rows
 from jaxspec.sampling.verifiers import Drafts
 from jaxspec_kernels.attention import Segments
+from jaxspec_kernels.linear import as_tokens
 
 
 class EagleState(NamedTuple):
@@ -34,14 +35,12 @@ class Eagle(HeadDrafter):
     ) -> EagleState:
         """Also replaces what drafting wrote from the head's own states. Only keys and values are kept of this pass,
         so the compiler drops the rest of its last layer."""
-        head, owners, width = (
-            EagleHead(self.config, weights, self.kernels),
-            rows.select(segments.rows),
-            features.shape[1],
-        )
-        positions, states = segments.positions(width), head.state_from_features(features)
-        attend = PagedAttend(self.config, state.cache, segments, self.kernels)
-        head(owners.tokens_at(positions + 1), states, positions, attend)
+        head, owners = EagleHead(self.config, weights, self.kernels), rows.select(segments.rows)
+        attend = PagedAttend(self.config, state.cache, segments, features.shape[1], self.kernels)
+        tokens = attend.as_run(owners.tokens_at(segments.positions(attend.width) + 1))
+        run = head.state_from_features(attend.as_run(features))
+        head(tokens, run, attend.positions, attend)
+        states = attend.by_segment(run)
 
         is_latest = (segments.counts > 0) & (segments.starts + segments.counts == owners.lengths - 1)
         slots = jnp.where(is_latest, owners.slots, len(state.latest))
@@ -55,10 +54,11 @@ class Eagle(HeadDrafter):
 
         def draft(carry: tuple[Cache, Array], token: Array, offset: Array) -> tuple[tuple[Cache, Array], Array]:
             segments = rows.segments(rows.lengths + offset - 2, (offset < usable).astype(jnp.int32))
-            attend = PagedAttend(self.config, carry[0], segments, self.kernels)
-            output = head(token[:, None], carry[1], segments.positions(1), attend)
-            return (attend.cache, head.state_from_output(output)), head.logits(output[:, 0])
+            attend = PagedAttend(self.config, carry[0], segments, 1, self.kernels)
+            output = head(attend.as_run(token[:, None]), carry[1], attend.positions, attend)
+            return (attend.cache, head.state_from_output(output)), attend.by_segment(head.logits(output))[:, 0]
 
-        start = state.cache, rows.of(state.latest)[:, None]
-        drafts, (cache, _) = draft_chain(draft, start, rows.last_tokens, range(depth), choose, ids)
+        start = state.cache, as_tokens(rows.of(state.latest), 1, self.kernels)[None]
+        unroll = self.kernels != "xla"  # a pass is so short there that the loop's own kernels count
+        drafts, (cache, _) = draft_chain(draft, start, rows.last_tokens, range(depth), choose, ids, unroll)
         return drafts, state._replace(cache=cache)

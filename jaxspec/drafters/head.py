@@ -16,6 +16,7 @@ from jaxspec.models.transformer import Cache
 from jaxspec.sampling.rows import Rows
 from jaxspec_kernels import Kernels
 from jaxspec_kernels.attention import Segments, paged_attention, write_pages
+from jaxspec_kernels.linear import as_tokens
 
 
 @dataclass(frozen=True)
@@ -56,24 +57,31 @@ class HeadDrafter(Drafter):
 
 
 class PagedAttend:
-    """A head's attention over its pages, for one pass. Afterwards `cache` holds the pass's keys and values."""
+    """A head's attention over its pages, for one pass. Afterwards `cache` holds the pass's keys and values.
 
-    def __init__(self, config: HeadConfig, cache: Cache, segments: Segments, kernels: Kernels) -> None:
-        self.config, self.cache, self.segments, self.kernels = config, cache, segments, kernels
+    The pass takes the segments' tokens as one run, padded as the kernels want it.
+    """
+
+    def __init__(self, config: HeadConfig, cache: Cache, segments: Segments, width: int, kernels: Kernels) -> None:
+        self.config, self.cache, self.segments, self.width, self.kernels = config, cache, segments, width, kernels
+        self.positions = self.as_run(segments.positions(width))
+
+    def as_run(self, x: Array, padding: int = 0) -> Array:
+        return as_tokens(x, 2, self.kernels, padding)[None]
+
+    def by_segment(self, run: Array) -> Array:
+        return run[0, : len(self.segments.rows) * self.width].reshape(-1, self.width, *run.shape[2:])
 
     def __call__(self, layer: int, q: Array, k: Array, v: Array) -> Array:
         config, segments, causal = self.config, self.segments, not self.config.drafts_blocks
-        width = q.shape[1]
-        pages = write_pages(self.cache[layer], k, v, segments.places(width, self.cache[layer]))
+        pages = self.cache[layer]
+        pages = write_pages(pages, k, v, self.as_run(segments.places(self.width, pages), pages.size // config.head_dim))
         self.cache = (*self.cache[:layer], pages, *self.cache[layer + 1 :])
         if config.sliding_window and config.slides(layer):
             # EAGLE's window counts the query's own position. A block's window ends before the block.
             segments = _looking_back(segments, config.sliding_window - causal, page_size=pages.shape[3])
             causal = causal or not config.sliding_non_causal
-        attended = paged_attention(
-            q.reshape(-1, *q.shape[2:]), pages, segments, width, kernels=self.kernels, causal=causal
-        )
-        return attended.reshape(q.shape)
+        return paged_attention(q[0], pages, segments, self.width, kernels=self.kernels, causal=causal)[None]
 
 
 def _looking_back(segments: Segments, reach: int, page_size: int) -> Segments:

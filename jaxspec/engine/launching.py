@@ -12,6 +12,7 @@ from typing import Any
 from jaxspec.drafters.draft_model import DraftModel
 from jaxspec.drafters.head import HeadDrafter
 from jaxspec.step.state import Setup
+from jaxspec_kernels.linear import wants_kernels
 
 # The whole program is one graph, or one between each two collectives, which is cheapest for the host.
 ONE_GRAPH: dict[str, Any] = {
@@ -30,9 +31,10 @@ OVERLAPPED = ONE_GRAPH | {
 MIN_MLP_WEIGHTS = 100e6  # a smaller layer is over before the host has launched the next
 
 
-def overlap_pays(setup: Setup) -> bool:
+def overlap_pays(setup: Setup, tokens: int) -> bool:
     drafter = setup.drafter
-    if setup.kernels == "xla" or (isinstance(drafter, HeadDrafter) and drafter.packs):  # which has kernels in a `cond`
+    packs = isinstance(drafter, HeadDrafter) and drafter.packs  # it has kernels in a `cond`
+    if packs or not wants_kernels(tokens, setup.kernels):
         return False
     shards = 1 if setup.mesh is None else setup.mesh.size
     models = [(setup.target, shards)]

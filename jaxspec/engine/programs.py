@@ -101,7 +101,8 @@ class Programs:
         self.compile_seconds += time.perf_counter() - start
 
     def options(self, shape: Shape) -> dict[str, Any]:
-        return OVERLAPPED if shape.kind == "decode" and overlap_pays(self.setup) else ONE_GRAPH
+        overlaps = shape.kind == "decode" and overlap_pays(self.setup, shape.size * (shape.depth + 1))
+        return OVERLAPPED if overlaps else ONE_GRAPH
 
     def trace(self, shape: Shape) -> jax.stages.Traced:
         setup, models, state = self.setup, self._models, self._state

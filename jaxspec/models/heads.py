@@ -96,7 +96,7 @@ class BlockHead(Head):
     def context(self, features: Features, positions: Ids) -> list[tuple[Array, Array]]:
         """Each layer's keys and values."""
         fused, rotation = self.hidden_norm(self.fc(features)), rotation_at(positions, self.config)
-        return [layer.project(fused, rotation, is_normed=True)[1:] for layer in self.layers]
+        return [layer.keys_and_values(fused, rotation) for layer in self.layers]
 
     def __call__(self, tokens: Ids, positions: Ids, attend: Attend) -> Hidden:
         """A block's tokens are the last known one, then masks. Each sees the context before it, and the whole block."""

@@ -72,6 +72,10 @@ class Block(nnx.Module):
         projected = self.qkv(x, norm=None if is_normed else self.attention_norm)
         return split_heads(projected, self.kv_heads, self.head_norms, rotation)
 
+    def keys_and_values(self, normed: Array, rotation: Rotation) -> tuple[Array, Array]:
+        queries = len(self.qkv.projection.weight) - 4 * self.kv_heads * rotation.cos.shape[-1]
+        return split_heads(self.qkv(normed, skip=queries), self.kv_heads, self.head_norms, rotation)[1:]
+
     def finish(
         self, x: Float[Array, "*tokens hidden"], attended: Float[Array, "*tokens heads dim"]
     ) -> Float[Array, "*tokens hidden"]:

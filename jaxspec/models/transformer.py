@@ -10,7 +10,7 @@ from jaxspec.models.layers import DecoderLayer, Flat, Hidden, LMHead, Weights, r
 from jaxspec.models.rope import rotation_at
 from jaxspec_kernels import Kernels
 from jaxspec_kernels.attention import Segments, empty_pages
-from jaxspec_kernels.linear import pad_tokens
+from jaxspec_kernels.linear import as_tokens
 
 Cache = tuple[Array, ...]  # one array of pages per layer
 
@@ -39,7 +39,7 @@ class Transformer(nnx.Module):
         width = tokens.shape[1]
 
         def flat(values: Array, padding: int = 0) -> Array:
-            return values.ravel() if self.kernels == "xla" else pad_tokens(values.ravel(), padding)
+            return as_tokens(values, 2, self.kernels, padding)
 
         def by_segment(x: Flat) -> Array:
             return x[: tokens.size].reshape(*tokens.shape, x.shape[-1])

@@ -13,6 +13,8 @@ from jaxspec.sampling.noise import Stream, uniform
 from jaxspec.sampling.rows import NO_TOKEN, Rows
 from jaxspec.sampling.sampler import Tokens, draw, process, sample, scale
 
+NOISE_FOR_A_BRANCH = 3_000_000  # a GPU draws this many values in the time that it takes to branch
+
 
 class Drafts(NamedTuple):
     tokens: Int[Array, "rows depth"]  # NO_TOKEN from where the drafter has no guess
@@ -45,11 +47,15 @@ class Verifier:
         """The drafter's tokens from the position `offset` past each row's end on, as the target's ids."""
         if self.samples_drafts:
             wide = logits.reshape(len(logits), -1, logits.shape[-1])
-            index = lax.cond(
-                rows.any(rows.settings.temperature > 0),
-                lambda: draw(scale(wide, rows), rows, self.draft_stream, offset, ids).reshape(logits.shape[:-1]),
-                lambda: logits.argmax(axis=-1),
-            )
+
+            def drawn() -> Array:
+                return draw(scale(wide, rows), rows, self.draft_stream, offset, ids).reshape(logits.shape[:-1])
+
+            def drawn_if_needed() -> Array:
+                return lax.cond(rows.any(rows.settings.temperature > 0), drawn, lambda: logits.argmax(axis=-1))
+
+            on_a_gpu = drawn if logits.size <= NOISE_FOR_A_BRANCH else drawn_if_needed
+            index = lax.platform_dependent(cpu=drawn_if_needed, default=on_a_gpu)
         else:
             index = logits.argmax(axis=-1)
         return index if ids is None else ids[index]

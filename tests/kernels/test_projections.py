@@ -23,10 +23,11 @@ class Case(NamedTuple):
 
 SMALL = {
     "plain": Case(1, 64, 32),
-    "residual, with a refilled pipeline": Case(3, 1856, 32, "residual bias"),
+    "residual, with a refilled pipeline": Case(3, 2880, 32, "residual bias"),
     "gated": Case(16, 192, 64, "norm gated bias"),
     "logits": Case(72, 128, 32, "norm float32"),
     "two row tiles": Case(128, 128, 32, "norm residual"),
+    "the last outputs": Case(8, 64, 96, "skip bias"),
     "fp8": Case(4, 256, 64, "norm gated fp8"),
     "qkv": Case(8, 128, 3 * 128, "norm bias", dim=128),
     "qkv with head norms": Case(8, 128, 6 * 64, "norm head_norms fp8", dim=64),
@@ -57,7 +58,7 @@ def make_call(case):
     if not case.dim:
         operands["residual"] = normal(case.tokens, case.outputs) if "residual" in parts else None
         dtype = jnp.float32 if "float32" in parts else None
-        return functools.partial(linear, gated="gated" in parts, dtype=dtype), operands
+        return functools.partial(linear, gated="gated" in parts, dtype=dtype, skip=64 * ("skip" in parts)), operands
 
     kv_heads, angles = max(1, case.outputs // case.dim // 6), rng.uniform(0, 7, (case.tokens, case.dim // 2))
     kv_heads += case.dim == 64

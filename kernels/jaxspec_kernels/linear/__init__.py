@@ -10,7 +10,7 @@ from jaxspec_kernels import Kernels
 from jaxspec_kernels.linear import reference
 from jaxspec_kernels.linear.operands import Norm, Projection
 
-__all__ = ["Norm", "Projection", "can_stream", "linear", "pad_tokens", "streams"]
+__all__ = ["Norm", "Projection", "as_tokens", "can_stream", "linear", "streams", "wants_kernels"]
 
 MAX_STREAMED_TOKENS = 128  # past this, XLA's matmul is faster
 
@@ -24,23 +24,32 @@ def linear(
     gated: bool = False,
     residual: Float[Array, "*tokens outputs"] | None = None,
     dtype: DTypeLike | None = None,
+    skip: int = 0,
 ) -> Float[Array, "*tokens outputs"]:
-    """`residual + norm(x) @ weight.T + bias`. A gated weight is a gate above an up projection, joined by SwiGLU."""
+    """`residual + norm(x) @ weight.T + bias`. A gated weight is a gate above an up projection, joined by SwiGLU.
+
+    The first `skip` outputs are left out; slicing the weight instead would copy it.
+    """
     dtype, count = jnp.dtype(dtype or x.dtype), math.prod(x.shape[:-1])
     if not streams(count, projection, kernels):
-        return reference.linear(x, projection, norm, residual, gated=gated, dtype=dtype)
+        return reference.linear(x, projection, norm, residual, gated=gated, dtype=dtype, skip=skip)
     from jaxspec_kernels.linear import hopper  # needs a newer JAX than the reference does
 
-    rows = pad_tokens(x.reshape(count, -1))
-    residual = None if residual is None else pad_tokens(residual.reshape(count, -1))
-    y = hopper.linear(rows, projection, norm, residual, gated=gated, dtype=dtype, interpret=kernels == "interpret")
+    rows = as_tokens(x, x.ndim - 1, kernels)
+    residual = None if residual is None else as_tokens(residual, x.ndim - 1, kernels)
+    y = hopper.linear(
+        rows, projection, norm, residual, gated=gated, dtype=dtype, skip=skip, interpret=kernels == "interpret"
+    )
     return y[:count].reshape(*x.shape[:-1], -1)
 
 
 def streams(tokens: int, projection: Projection, kernels: Kernels) -> bool:
     """Whether a kernel computes this projection."""
-    wanted = tokens <= MAX_STREAMED_TOKENS if kernels == "pallas" else kernels != "xla"
-    return wanted and can_stream(projection.weight.shape, is_fp8=projection.scale is not None)
+    return wants_kernels(tokens, kernels) and can_stream(projection.weight.shape, is_fp8=projection.scale is not None)
+
+
+def wants_kernels(tokens: int, kernels: Kernels) -> bool:
+    return tokens <= MAX_STREAMED_TOKENS if kernels == "pallas" else kernels != "xla"
 
 
 def can_stream(shape: tuple[int, ...], is_fp8: bool) -> bool:
@@ -48,6 +57,8 @@ def can_stream(shape: tuple[int, ...], is_fp8: bool) -> bool:
     return outputs % 32 == 0 and inputs % (128 if is_fp8 else 64) == 0
 
 
-def pad_tokens(x: Array, value: int = 0) -> Array:
-    """The kernels' copies move tokens in eights."""
-    return jnp.pad(x, [(0, -len(x) % 8)] + [(0, 0)] * (x.ndim - 1), constant_values=value)
+def as_tokens(x: Array, token_axes: int, kernels: Kernels, padding: int = 0) -> Array:
+    """Joins the leading axes. The kernels move tokens in eights, and padding once saves a copy before each of them."""
+    count, rest = math.prod(x.shape[:token_axes]), x.shape[token_axes:]
+    extra = 0 if kernels == "xla" else -count % 8
+    return jnp.pad(x.reshape(count, *rest), [(0, extra)] + [(0, 0)] * len(rest), constant_values=padding)

@@ -26,13 +26,14 @@ def linear(
     *,
     gated: bool,
     dtype: Any,
+    skip: int,
     interpret: bool,
 ) -> Float[Array, "tokens outputs"]:
     runs = 2 if gated else 1
-    outputs = len(projection.weight) // runs
+    outputs = len(projection.weight) // runs - skip
     widths = [n for n in range(16, 257, 8) if outputs % n == 0]
     extras = {"has_norm": norm is not None, "has_residual": residual is not None}
-    tiling = choose_tiling(len(x), projection.weight, runs, widths, **extras)
+    tiling = choose_tiling(len(x), runs * outputs, projection.weight, runs, widths, **extras)
 
     def project_block(x_ref: Ref, projection: Projection, norm: Any, residual_ref: Ref, out_ref: Ref) -> None:
         first = lax.axis_index("features") * tiling.features
@@ -44,7 +45,7 @@ def linear(
                 if residual_ref is not None:
                     plgpu.copy_gmem_to_smem(residual_ref.at[block], residual_smem.at[: tiling.tokens], arrived)
 
-            firsts = [first + run * outputs for run in range(runs)]
+            firsts = [skip + first + run * (skip + outputs) for run in range(runs)]
             (y, *up), _ = multiply(x_ref, projection, norm, tiling, firsts, interpret, fetch_residual)
             y = y / (1 + jnp.exp(-y)) * up[0] if gated else y
             if residual_ref is not None:

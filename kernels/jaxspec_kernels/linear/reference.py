@@ -12,7 +12,14 @@ from jaxspec_kernels.linear.operands import Norm, Projection
 
 
 def linear(
-    x: Array, projection: Projection, norm: Norm | None, residual: Array | None, *, gated: bool, dtype: DTypeLike
+    x: Array,
+    projection: Projection,
+    norm: Norm | None,
+    residual: Array | None,
+    *,
+    gated: bool,
+    dtype: DTypeLike,
+    skip: int,
 ) -> Array:
     weight, scale, bias = projection
     x = x if norm is None else norm(x)
@@ -22,7 +29,7 @@ def linear(
     if gated:
         gate, up = jnp.split(y, 2, axis=-1)
         y = jax.nn.silu(gate) * up
-    return y if residual is None else residual + y
+    return y[..., skip:] if residual is None else residual + y[..., skip:]
 
 
 def matmul(

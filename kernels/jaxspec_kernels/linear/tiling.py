@@ -11,8 +11,8 @@ MAX_WIDTH = 256  # of a wgmma
 MAX_STAGES = 8  # more only delay the first tokens, which are fetched after the weights
 # A block takes over half of a multiprocessor's shared memory, since two on one would each run at half speed.
 SHARED_BYTES = 200 << 10
-SHARED_BYTES_BESIDE_ATTENTION = 140 << 10  # a short projection starts to fetch while the attention before it runs
-SHORT_BYTES = 256 << 10  # of weights for each block
+SHARED_BYTES_BESIDE_ATTENTION = 140 << 10  # the short projections before and after it share its multiprocessors
+SHORT_BYTES = 512 << 10  # of weights for each block
 
 
 class Tiling(NamedTuple):
@@ -23,18 +23,30 @@ class Tiling(NamedTuple):
 
 
 def choose_tiling(
-    tokens: int, weight: Array, runs: int, widths: Sequence[int], *, has_norm: bool, has_residual: bool = False
+    tokens: int,
+    outputs: int,
+    weight: Array,
+    runs: int,
+    widths: Sequence[int],
+    *,
+    has_norm: bool,
+    has_residual: bool = False,
 ) -> Tiling:
     """Takes the narrowest of `widths` at which all blocks run at once, or else the widest."""
-    (outputs, inputs), is_fp8 = weight.shape, weight.dtype.itemsize == 1
+    inputs, is_fp8 = weight.shape[1], weight.dtype.itemsize == 1
     tile = max(size for size in range(8, 65, 8) if tokens % size == 0)
     widths = [n for n in widths if runs * n <= MAX_WIDTH // (1 + is_fp8) and not (is_fp8 and runs * n % 32)]
-    features = next((n for n in widths if tokens // tile * outputs // (runs * n) <= MULTIPROCESSORS), widths[-1])
+
+    def blocks(features: int) -> int:
+        return tokens // tile * outputs // (runs * features)
+
+    features = next((n for n in widths if blocks(n) <= MULTIPROCESSORS), widths[-1])
     budget = (
         SHARED_BYTES_BESIDE_ATTENTION if 2 * runs * features * inputs <= SHORT_BYTES and tile <= 16 else SHARED_BYTES
     )
     budget = min(budget, ALL_SHARED_BYTES - has_norm * 2 * inputs - has_residual * 2 * 64 * features)
-    budget //= 1 + is_fp8  # widening is the slow part, and two blocks overlap it with their products
+    if is_fp8 and blocks(features) > MULTIPROCESSORS:
+        budget //= 2  # widening is slow, and two blocks overlap it with their products
 
     def stages(depth: int) -> int:
         weights, tokens = 2 * depth * runs * features, 2 * depth * tile

@@ -35,7 +35,9 @@ def project_and_write(
 ) -> tuple[Array, KVPages]:
     _, kv_heads, _, page_size, dim = pages.shape
     half, heads = dim // 2, len(projection.weight) // dim - 2 * kv_heads
-    tiling = choose_tiling(len(x), projection.weight, 2, [half] if head_norms else [MIN_RUN, half], has_norm=True)
+    tiling = choose_tiling(
+        len(x), len(projection.weight), projection.weight, 2, [half] if head_norms else [MIN_RUN, half], has_norm=True
+    )
     run = tiling.features
     pool = jax.new_ref(pages.reshape(-1, 2, half))
 
