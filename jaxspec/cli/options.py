@@ -33,7 +33,7 @@ FLAGS: dict[str, tuple[type, str]] = {
     "trust_remote_code": (bool, "Has no effect; likewise the next two."),
     "enforce_eager": (bool, ""),
     "disable_log_stats": (bool, ""),
-    "tensor_parallel_size": (int, "Must be 1."),
+    "tensor_parallel_size": (int, "Split the model over this many devices. train-drafter splits it only to answer."),
     "quantization": (str, "'fp8' stores the projections' weights in 8 bits."),
     "batch_invariant": (bool, "The same bits whatever the batch, on a Hopper GPU."),
 }

@@ -53,13 +53,11 @@ def plan_limits(
     if adapts_depth:
         step_tokens = min(step_tokens, max(MAX_ADAPTIVE_TOKENS, 2 * slots))
     logit_rows = max(step_tokens, SCORED_SEGMENTS * SEGMENT_WIDTH)
-    activations = (
-        max(step_tokens, prefill_tokens) * 4 * (4 * target.intermediate_size // shards + 8 * target.hidden_size)
-    )
+    token_bytes = 4 * (4 * target.intermediate_size // shards + 8 * target.hidden_size)
+    activations = max(step_tokens, prefill_tokens) * token_bytes
     if uses_xla_attention:
-        activations += (
-            _gathered_bytes(target, max_len, max(slots, prefill_tokens // SEGMENT_WIDTH), item_bytes) // shards
-        )
+        segments = max(slots, prefill_tokens // SEGMENT_WIDTH)
+        activations += _gathered_bytes(target, max_len, segments, item_bytes) // shards
     fixed = {
         "the target's weights": placement.size(target, item_bytes),
         "the drafter's weights": sum(draft_placement.size(model, item_bytes) for model in models[1:]),

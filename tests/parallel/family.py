@@ -1,7 +1,6 @@
 """Random models for what the trained family lacks: biases, q/k norms, tied embeddings, EAGLE-1 and DSpark."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 
@@ -12,7 +11,6 @@ from jaxspec.models.head_config import HeadConfig
 from tests.drafters.layouts import random_tensors
 from tests.engine.harness import engine_of
 
-TRAINED = Path(__file__).parents[2] / "checkpoints" / "tiny"
 EXTRAS = {"qk_norm": True, "qkv_bias": True, "out_bias": True, "mlp_bias": True}
 TARGET = ModelConfig(256, 64, 256, num_layers=2, num_heads=8, num_kv_heads=4, head_dim=64, max_positions=256, **EXTRAS)
 

@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_equal
 
 from jaxspec import LLM, SamplingParams
 from tests.engine.harness import Recorder, engine_of, text
-from tests.parallel.family import TRAINED
+from tests.tiny import FAMILY
 
 SIZES = {"max_model_len": 64, "block_size": 16, "max_num_seqs": 2, "max_num_batched_tokens": 32}
 PROMPTS = [{"prompt_token_ids": list(text(length))} for length in (19, 5, 35)]
@@ -58,15 +58,19 @@ def check_equal(shards, target, drafter=None, *arguments, **options):
 @pytest.mark.parametrize("drafter", [None, "ngram", "draft", "eagle3", "dflash"])
 def test_the_trained_family(drafter, shards):
     if drafter == "ngram":
-        check_equal(shards, TRAINED / "target", "ngram", (("prompt_lookup_min", 1),))
+        check_equal(shards, FAMILY / "target", "ngram", (("prompt_lookup_min", 1),))
     else:
-        check_equal(shards, TRAINED / "target", drafter and TRAINED / drafter)
+        check_equal(shards, FAMILY / "target", drafter and FAMILY / drafter)
 
 
-@pytest.mark.parametrize(
-    ("drafter", "shards"),
-    [("eagle", 4), *(pytest.param(*case, marks=slow) for case in [("eagle", 2), ("dspark", 2), ("dspark", 4)])],
-)
+def test_one_request_at_a_time(family):
+    """Needs the fewest programs, and so is the quick one."""
+    check_equal(4, family / "target", family / "eagle", max_num_seqs=1, max_num_batched_tokens=16, block_size=64)
+
+
+@slow
+@pytest.mark.parametrize("shards", [2, 4])
+@pytest.mark.parametrize("drafter", ["eagle", "dspark"])
 def test_grouped_heads_with_biases_and_norms(family, drafter, shards):
     check_equal(shards, family / "target", family / drafter)
 

@@ -52,10 +52,10 @@ def check_spread(runner, shape):
     return check_no_sync(traced, runner.state)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shards", [2, 4])
 @pytest.mark.parametrize("kernels", ["xla", "pallas"])
 @pytest.mark.parametrize("name", PROGRAMS)
-@pytest.mark.slow
 def test_no_program_syncs(family, name, kernels, shards):
     text = check_spread(*make_runner(family, name, kernels, shards))
     assert_equal("mosaic_gpu" in text, kernels == "pallas")
