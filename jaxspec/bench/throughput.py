@@ -122,7 +122,7 @@ def _depth(subject: Subject, load: Load) -> Iterator[Row]:
     """Adaptive depth beside the best fixed one, and with a useless drafter beside no drafter at all."""
 
     def row(variant: Subject, llm: LLM, batch: int) -> Row:
-        run = _decoding(llm, batch, load, runs=max(1, 4 // batch))  # a lone request needs several to even out its luck
+        run = _decoding(llm, batch, load, runs=max(1, 8 // batch))  # a lone request needs several to even out its luck
         return variant.labels(llm) | {"batch": batch, "tokens_per_s": run.tokens / run.seconds}
 
     fixed: dict[int, list[float]] = {batch: [] for batch in load.batches}

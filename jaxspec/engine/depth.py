@@ -8,6 +8,7 @@ from jaxspec.engine.limits import Limits, fit
 
 LADDER = (0, 1, 3, 7)  # each depth is a program to compile, so there are few
 FIRST_DEPTH = 3
+CHEAP_TOKENS = 256  # up to here, a GPU's step grows far slower than its tokens
 MAX_ADAPTIVE_TOKENS = 1024  # a step with more tokens than this is far past the point where drafts are free
 
 MEMORY = 0.97  # the weight that old acceptances keep from one step to the next
@@ -65,6 +66,8 @@ class AdaptiveDepth(FixedDepth):
         return [depth for depth in super().depths(rows) if depth <= 1 or bucket * (depth + 1) <= MAX_ADAPTIVE_TOKENS]
 
     def choose(self, rows: int, context: int, usable: int) -> tuple[int, int]:
+        if not self.steps and rows * (self.depth + 1) > CHEAP_TOKENS:
+            self.depth = min(1, self.depth)  # several steps pass before any result tells that the drafts are useless
         self.steps += 1
         self.depth = self._best_depth(rows, context)
         self.steps_without_drafts = 0 if self.depth else self.steps_without_drafts + 1
