@@ -28,11 +28,11 @@ class Ceilings(NamedTuple):
 @functools.cache
 def measure_ceilings(dtype: DTypeLike) -> Ceilings:
     on_cpu, key = jax.default_backend() == "cpu", jax.random.key(0)
-    block = jnp.tile(jax.random.normal(key, (1 << 10, 4096), dtype), (32 if on_cpu else 1024, 1))
+    block = jnp.tile(jax.random.normal(key, (1 << 10, 4096), dtype), (32 if on_cpu else 512, 1))
     square = jax.random.normal(key, (1024 if on_cpu else 8192,) * 2, dtype)
     # Whichever reads faster: a reduction on a GPU, a product with a vector on a CPU.
-    readers = (jnp.max, lambda x: jnp.sum(x, dtype=jnp.float32), lambda x: matmul(x[:1], x, dtype))
-    read = min(_best_seconds(jax.jit(reader), block) for reader in readers)
+    readers = (jnp.max, lambda x: matmul(x[:1], x, dtype) if on_cpu else jnp.sum(x, dtype=jnp.float32))
+    read = min(_best_seconds(jax.jit(reader), block, calls=8 if on_cpu else 32) for reader in readers)
     multiply = _best_seconds(jax.jit(lambda x: matmul(x, x, dtype)), square)
     return Ceilings(block.nbytes / read, 2 * len(square) ** 3 / multiply)
 
