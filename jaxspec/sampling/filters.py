@@ -1,5 +1,6 @@
 """Exact min-p, top-k and top-p without a sort. Each is a threshold on the logits, so ties survive together."""
 
+import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -41,15 +42,27 @@ def apply_filters(logits: Logits, rows: Rows) -> Logits:
 
 
 def _highest_threshold(logits: Logits, weights: Array | int, needed: Array) -> Threshold:
-    """The highest float that the logits reach with `needed` of the weight, bit by bit. NaN if none is finite."""
+    """The highest float that the logits reach with `needed` of the weight. NaN if none is finite."""
+    search = functools.partial(_search, logits, weights, needed)
+    # A pass costs a CPU its comparisons, and a GPU its reading.
+    return lax.platform_dependent(cpu=lambda: search(bits=1), default=lambda: search(bits=4))
+
+
+def _search(logits: Logits, weights: Array | int, needed: Array, bits: int) -> Threshold:
+    """Each pass over the logits settles `bits` more of the threshold's bits."""
     sign = jnp.uint32(1 << 31)
 
     def as_float(rank: Array) -> Array:  # maps the integers onto the floats, in order
         return lax.bitcast_convert_type(jnp.where(rank >= sign, rank ^ sign, ~rank), jnp.float32)
 
-    def try_bit(rank: Array, bit: Array) -> tuple[Array, None]:
-        reached = jnp.where(logits >= as_float(rank | bit), weights, 0).sum(axis=-1, keepdims=True)
-        return jnp.where(reached >= needed, rank | bit, rank), None
+    def settle(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
+        rank, unit = carry
+        tries = [rank + digit * unit for digit in range(1, 2**bits)]
+        counted = [jnp.where(logits >= as_float(each), weights, 0).astype(jnp.int32) for each in tries]
+        sums = lax.reduce(counted, [jnp.int32(0)] * len(tries), lambda a, b: list(map(jnp.add, a, b)), [2])
+        for each, reached in zip(tries, sums, strict=True):
+            rank = jnp.where(reached[..., None] >= needed, each, rank)
+        return (rank, unit >> bits), None
 
-    lowest = jnp.zeros((*logits.shape[:-1], 1), jnp.uint32)
-    return as_float(lax.scan(try_bit, lowest, sign >> jnp.arange(32, dtype=jnp.uint32))[0])
+    start = jnp.zeros((*logits.shape[:-1], 1), jnp.uint32), sign >> (bits - 1)
+    return as_float(lax.scan(settle, start, length=32 // bits)[0][0])

@@ -3,11 +3,13 @@
 import math
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy.special import softmax
 
 from jaxspec import SamplingParams
+from jaxspec.sampling import filters
 from jaxspec.sampling.sampler import process
 from jaxspec.sampling.verifiers import Drafts, RejectionVerifier, Verifier
 from tests.sampling.slots import all_rows, make_request, make_slots
@@ -129,3 +131,14 @@ def test_extreme_options_together_still_choose_an_allowed_token(verifier, bias, 
     options = {"allowed_token_ids": [2, 5], "logit_bias": {2: -math.inf, 5: bias}, "repetition_penalty": penalty}
     slots = slots_for([SamplingParams(**options, temperature=temperature, top_p=0.5)] * ROWS)
     assert set(emitted(verified(verifier, LOGITS["smooth"], slots))[2]) == {5}
+
+
+@pytest.mark.parametrize("bits", [1, 4])
+def test_the_search_finds_the_kth_logit_whatever_its_stride(bits):
+    """A CPU runs only the first stride, and a GPU only the second."""
+    rng = np.random.default_rng(0)
+    logits = (rng.standard_normal((64, 1, 50)) * 10.0 ** rng.integers(-20, 30, (64, 1, 1))).astype(np.float32)
+    logits[::2, :, ::3], logits[1::4] = -np.inf, -np.abs(logits[1::4])
+    k = rng.integers(1, 30, (64, 1, 1))
+    want = np.take_along_axis(-np.sort(-logits), k - 1, axis=-1)
+    np.testing.assert_array_equal(filters._search(jnp.asarray(logits), 1, jnp.asarray(k), bits), want)
