@@ -2,7 +2,6 @@
 
 import functools
 import re
-import time
 
 import jax
 import jax.numpy as jnp
@@ -137,20 +136,26 @@ def test_a_call_returns_before_its_work_ends(drafter, method, overlaps, monkeypa
     options = {"max_num_seqs": 2}
     every_option = {"top_k": 40, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.1, "logit_bias": {5: 1.0}}
     params = SamplingParams(max_tokens=100, ignore_eos=True, logprobs=3, prompt_logprobs=3, **every_option)
-    square = jax.random.normal(jax.random.key(0), (8192, 8192), jnp.bfloat16)
-    long_work = jax.jit(lambda x: lax.fori_loop(0, 100, lambda _, y: jnp.tanh(y @ x), x))  # too few to fill the queue
+    square = jax.random.normal(jax.random.key(0), (16384, 16384), jnp.bfloat16)
+    long_work = jax.jit(lambda x: lax.fori_loop(0, 40, lambda _, y: jnp.tanh(y @ x), x))  # too few to fill the queue
 
     with LLM(FAMILY / "target", speculative_config=speculative, **options) as llm:
         engine, prompt = engine_of(llm), {"prompt_token_ids": list(range(60))}
-        compiled = None
-        while compiled != (compiled := len(engine.runner.programs.compiled)):
-            long_work(square).block_until_ready()  # compiling discards every CUDA graph, and building one waits
-            llm.generate([prompt] * 2, params)
-        engine.add(llm._frontend.prepare(prompt, params).requests + llm._frontend.prepare(prompt, params).requests)
-        ahead, start = long_work(square), time.perf_counter()
-        for _ in range(5):
-            batch = engine.scheduler.schedule()
-            receipt = engine.runner.launch(batch, engine.scheduler.page_table)
-            assert not ahead.is_ready(), f"{type(batch).__name__} returned after {time.perf_counter() - start:.3f} s"
-            assert not receipt.tokens.words.is_ready()
-        assert batch.depth == 3
+
+        def launches_that_returned_early():
+            requests = [llm._frontend.prepare(prompt, params).requests[0] for _ in range(2)]
+            engine.add(requests)
+            ahead, early = long_work(square), []
+            for _ in range(5):
+                engine._launch(batch := engine.scheduler.schedule())
+                early.append(not ahead.is_ready() and not engine._in_flight[-1].receipt.tokens.words.is_ready())
+            assert batch.depth == 3
+            engine.abort(requests)
+            while engine._in_flight:
+                engine.step()
+            return early
+
+        # What happens only once may wait: compiling, building the graphs that it discards, and growing memory pools.
+        rounds = [launches_that_returned_early() for _ in range(6)]
+        print(rounds)
+        assert all(map(all, rounds[3:]))
