@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.sampling.adjust import Logits
 from jaxspec.sampling.rows import Rows
-from jaxspec.sampling.sums import fixed_point_sum
+from jaxspec.sampling.sums import fixed_point_sum, sums_where
 
 Threshold = Float[Array, "rows width 1"]
 
@@ -30,15 +30,24 @@ def apply_filters(logits: Logits, rows: Rows) -> Logits:
         return jnp.where(wanted[:, None, None], jnp.fmax(floor, found), floor)
 
     def top_p_floor(floor: Threshold) -> Threshold:
-        mass = jnp.where(logits >= floor, jnp.exp(logits - top), 0)
-        shares = jnp.round(mass * (WHOLE / fixed_point_sum(mass))).astype(jnp.int32)
+        shares = nucleus_shares(logits, top, floor)
         needed = s.top_p[:, None, None] * shares.sum(axis=-1, keepdims=True)
         return _highest_threshold(logits, shares, jnp.maximum(needed, 1))  # top_p may round to 0
 
-    after_min_p = top + jnp.log(s.min_p)[:, None, None]
+    after_min_p = min_p_floor(top, rows)
     after_top_k = raised(after_min_p, s.top_k > 0, lambda: _highest_threshold(logits, 1, s.top_k[:, None, None]))
     after_top_p = raised(after_top_k, s.top_p < 1, lambda: top_p_floor(after_top_k))
     return jnp.where(logits < after_top_p, -jnp.inf, logits)
+
+
+def min_p_floor(top: Threshold, rows: Rows) -> Threshold:
+    return top + jnp.log(rows.settings.min_p)[:, None, None]
+
+
+def nucleus_shares(logits: Logits, top: Threshold, floor: Threshold) -> Int[Array, "rows width vocab"]:
+    """The probabilities of the tokens that reach `floor`, as parts of `WHOLE`."""
+    mass = jnp.where(logits >= floor, jnp.exp(logits - top), 0)
+    return jnp.round(mass * (WHOLE / fixed_point_sum(mass))).astype(jnp.int32)
 
 
 def _highest_threshold(logits: Logits, weights: Array | int, needed: Array) -> Threshold:
@@ -58,10 +67,8 @@ def _search(logits: Logits, weights: Array | int, needed: Array, bits: int) -> T
     def settle(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
         rank, unit = carry
         tries = [rank + digit * unit for digit in range(1, 2**bits)]
-        counted = [jnp.where(logits >= as_float(each), weights, 0).astype(jnp.int32) for each in tries]
-        sums = lax.reduce(counted, [jnp.int32(0)] * len(tries), lambda a, b: list(map(jnp.add, a, b)), [2])
-        for each, reached in zip(tries, sums, strict=True):
-            rank = jnp.where(reached[..., None] >= needed, each, rank)
+        for each, reached in zip(tries, sums_where([logits >= as_float(each) for each in tries], weights), strict=True):
+            rank = jnp.where(reached >= needed, each, rank)
         return (rank, unit >> bits), None
 
     start = jnp.zeros((*logits.shape[:-1], 1), jnp.uint32), sign >> (bits - 1)

@@ -8,8 +8,11 @@ from jaxspec.sampling.adjust import Logits, adjust, wants_adjusting
 from jaxspec.sampling.filters import apply_filters, wants_filtering
 from jaxspec.sampling.noise import Stream, gumbel
 from jaxspec.sampling.rows import Rows
+from jaxspec.sampling.shortlist import best_in_nucleus
 
 Tokens = Int[Array, "rows width"]
+
+LOGITS_FOR_A_SHORTLIST = 4_000_000  # with fewer, a pass is too quick to be worth saving
 
 
 def sample(logits: Logits, drafts: Int[Array, "rows depth"], rows: Rows) -> Tokens:
@@ -20,9 +23,26 @@ def sample(logits: Logits, drafts: Int[Array, "rows depth"], rows: Rows) -> Toke
         [
             lambda: logits.argmax(axis=-1),
             lambda: draw(scale(logits, rows), rows),
-            lambda: draw(process(logits, drafts, rows), rows),
+            lambda: _draw_processed(logits, drafts, rows),
         ],
     )
+
+
+def _draw_processed(logits: Logits, drafts: Int[Array, "rows depth"], rows: Rows) -> Tokens:
+    def in_full() -> Tokens:
+        return draw(process(logits, drafts, rows), rows)
+
+    def from_shortlist() -> tuple[Tokens, Array]:
+        scaled = scale(logits, rows)
+        noise = _noise(rows, Stream.TOKEN, rows.next_positions(logits.shape[1]), jnp.arange(logits.shape[-1]))
+        tokens, found = best_in_nucleus(scaled, scaled + noise, rows)
+        return tokens, rows.any(~found.all(axis=1))
+
+    if logits.size < LOGITS_FOR_A_SHORTLIST:
+        return in_full()
+    needs_more = rows.any(wants_adjusting(rows) | (rows.settings.top_k > 0))
+    tokens, missed = lax.cond(needs_more, lambda: (jnp.zeros(logits.shape[:-1], jnp.int32), True), from_shortlist)
+    return lax.cond(missed, in_full, lambda: tokens)
 
 
 def process(logits: Logits, drafts: Int[Array, "rows depth"], rows: Rows) -> Logits:
@@ -47,7 +67,12 @@ def draw(
 
     `ids` are the target's token ids for the logits, where those cover a reduced vocabulary.
     """
-    s = rows.settings
     ids = jnp.arange(logits.shape[-1]) if ids is None else ids
-    noise = gumbel(s.key, stream, rows.next_positions(logits.shape[1]) + offset, ids)
-    return (logits + jnp.where(s.temperature[:, None, None] > 0, noise, 0)).argmax(axis=-1)
+    return (logits + _noise(rows, stream, rows.next_positions(logits.shape[1]) + offset, ids)).argmax(axis=-1)
+
+
+def _noise(
+    rows: Rows, stream: Stream, positions: Int[Array, "rows width"], ids: Int[Array, "ids"]
+) -> Float[Array, "rows width ids"]:
+    s = rows.settings
+    return jnp.where(s.temperature[:, None, None] > 0, gumbel(s.key, stream, positions, ids), 0)

@@ -3,8 +3,11 @@
 XLA picks a reduction's order by its shape, and floats feel the order. Integers do not.
 """
 
+from collections.abc import Sequence
+
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jax import lax
+from jaxtyping import Array, Float, Int
 
 DIGITS = 3
 
@@ -17,3 +20,10 @@ def fixed_point_sum(fractions: Float[Array, "*rows vocab"]) -> Float[Array, "*ro
         rest = rest * base - digits
         total += digits.astype(jnp.int32).sum(axis=-1, keepdims=True).astype(jnp.float32) / base**place
     return total
+
+
+def sums_where(masks: Sequence[Array | bool], weights: Array | int) -> list[Int[Array, "*rows 1"]]:
+    """The total weight under each mask, all in one pass."""
+    terms = [jnp.where(mask, weights, 0).astype(jnp.int32) for mask in masks]
+    sums = lax.reduce(terms, [jnp.int32(0)] * len(terms), lambda a, b: list(map(jnp.add, a, b)), [terms[0].ndim - 1])
+    return [each[..., None] for each in sums]

@@ -1,0 +1,58 @@
+"""The shortlist gives the very token that the search for a threshold gives."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxspec import SamplingParams
+from jaxspec.engine.launching import OVERLAPPED
+from jaxspec.sampling import sampler
+from jaxspec.sampling.shortlist import CHUNK, best_in_nucleus
+from tests.sampling.slots import all_rows, make_request, make_slots
+
+ROWS, WIDTH, VOCAB = 32, 4, 1500
+NOISE = np.random.default_rng(0).standard_normal((ROWS, WIDTH, VOCAB), np.float32)
+LOGITS = {
+    "smooth": 2 * NOISE,
+    "tied": NOISE.round(),
+    "one chunk": NOISE + 12 * (np.arange(VOCAB) // CHUNK == 5),
+    "three tokens": np.where(np.isin(np.arange(VOCAB), (0, 700, VOCAB - 1)), NOISE, -np.inf),
+}
+USUAL = [{"top_p": 0.9}, {"top_p": 0.8, "temperature": 0.6}, {"top_p": 0.9, "temperature": 0}, {}, {"min_p": 1e-3}]
+MIXES = {
+    "usual": USUAL,
+    "a narrow nucleus": [*USUAL, {"top_p": 0.01}, {"min_p": 0.9, "top_p": 0.5}],
+    "top-k": [*USUAL, {"top_k": 2}],
+    "a bias": [*USUAL, {"logit_bias": {7: 100}}],
+}
+
+
+def slots_for(mix):
+    params = [SamplingParams(**mix[row % len(mix)]) for row in range(ROWS)]
+    return make_slots([make_request([1], [], each, noise_key=key) for key, each in enumerate(params)], VOCAB, 16)
+
+
+def both_ways(logits, slots):
+    rows, drafts = all_rows(slots), jnp.zeros((ROWS, WIDTH - 1), jnp.int32)
+    return sampler.sample(logits, drafts, rows), sampler.draw(sampler.process(logits, drafts, rows), rows)
+
+
+@pytest.mark.parametrize("mix", MIXES)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_the_tokens_are_those_of_the_search(device, mix, monkeypatch):
+    monkeypatch.setattr(sampler, "LOGITS_FOR_A_SHORTLIST", 0)
+    slots = jax.device_put(slots_for(MIXES[mix]), jax.devices(device)[0])
+    for logits in LOGITS.values():
+        np.testing.assert_array_equal(*jax.jit(both_ways, compiler_options=OVERLAPPED)(logits, slots))
+
+
+def test_it_says_whether_one_of_the_eight_best_is_inside():
+    logits, scores = LOGITS["smooth"], np.roll(NOISE, 1, axis=0) + NOISE
+    rows = all_rows(slots_for([{"top_p": 0.2}]))
+    inside = np.isfinite(sampler.process(jnp.asarray(logits), jnp.zeros((ROWS, WIDTH - 1), jnp.int32), rows))
+    tokens, found = jax.jit(lambda *both: best_in_nucleus(*both, rows))(logits, scores)
+    want = np.take_along_axis(inside, np.argsort(-scores)[..., :8], axis=-1).any(axis=-1)
+    assert 0.1 < want.mean() < 0.9
+    np.testing.assert_array_equal(found, want)
+    np.testing.assert_array_equal(tokens[want], np.where(inside, scores, -np.inf).argmax(axis=-1)[want])
