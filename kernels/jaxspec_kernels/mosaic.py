@@ -1,7 +1,7 @@
 """What the Hopper kernels share. The interpreter lacks a few primitives, so the branches for it are here."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 Ref = Any
+Product = tuple[int, Array | Ref, Ref]  # the total to add it to, and its factors
 ROWS = 64  # of a wgmma, and so of every matrix in registers
 
 
@@ -60,15 +61,17 @@ def await_inputs(interpret: bool, is_brief: bool = False) -> None:
         plgpu.griddepcontrol_launch_dependents()
 
 
-def add_products(totals: list[Array], products: Sequence[tuple[Array | Ref, Ref]], interpret: bool) -> list[Array]:
-    """Adds to each total the product of a pair, whose second is in shared memory."""
+def add_products(totals: list[Array], products: Iterable[Product], interpret: bool) -> list[Array]:
+    """The tensor cores work on one product while an iterator makes the next."""
     if interpret:  # it has no wgmma from registers
-        dot = functools.partial(jnp.dot, preferred_element_type=jnp.float32)
-        return [total + dot(a[...], b[...]) for total, (a, b) in zip(totals, products, strict=True)]
+        totals = list(totals)
+        for total, a, b in products:
+            totals[total] += jnp.dot(a[...], b[...], preferred_element_type=jnp.float32)
+        return totals
 
     def multiply(accumulators: list[Ref]) -> None:
-        for accumulator, (a, b) in zip(accumulators, products, strict=True):
-            plgpu.wgmma(accumulator, a, b)
+        for total, a, b in products:
+            plgpu.wgmma(accumulators[total], a, b)
 
     return pl.run_state(multiply)([plgpu.ACC.init(total) for total in totals])
 
@@ -79,8 +82,8 @@ def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
-def zeros(columns: int) -> Array:
-    return plgpu.layout_cast(jnp.zeros((ROWS, columns), jnp.float32), plgpu.Layout.WGMMA)
+def zeros(columns: int, rows: int = ROWS) -> Array:
+    return plgpu.layout_cast(jnp.zeros((rows, columns), jnp.float32), plgpu.Layout.WGMMA)
 
 
 def index(columns: int, axis: int) -> Array:
@@ -96,10 +99,22 @@ def load(ref: Ref) -> Array:
     return plgpu.load(ref, layout=plgpu.Layout.WGMMA, optimized=False)
 
 
-def load_row(ref: Ref) -> Array:
+def load_row(ref: Ref, rows: int = ROWS) -> Array:
     """A vector, as every row of a matrix."""
     row = plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
-    return lax.broadcast_in_dim(row, (ROWS, len(row)), [1])
+    return lax.broadcast_in_dim(row, (rows, len(row)), [1])
+
+
+def transposed(matrix: Array, interpret: bool) -> Array:
+    """Of at most 64 columns. The rows past them come from stale memory."""
+    if interpret:
+        return jnp.pad(matrix.T, [(0, ROWS - matrix.shape[1]), (0, 0)], constant_values=jnp.nan)
+
+    def through(smem: Ref) -> Array:
+        smem.at[: matrix.shape[1]].transpose((1, 0))[...] = plgpu.layout_cast(matrix, plgpu.Layout.WGMMA_TRANSPOSED)
+        return load(smem)
+
+    return pl.run_scoped(through, swizzled((ROWS, len(matrix)), matrix.dtype))
 
 
 def load_flat(smem: Ref, interpret: bool) -> Array:

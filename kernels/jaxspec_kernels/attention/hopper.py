@@ -148,14 +148,14 @@ def _attend(
             v_smem[...] = jnp.where(mosaic.index(dim, 0) < written, v, jnp.zeros_like(v))
             plgpu.commit_smem()
 
-        [scores] = mosaic.add_products([mosaic.zeros(TILE)], [(q, k_smem.transpose((1, 0)))], interpret)
+        [scores] = mosaic.add_products([mosaic.zeros(TILE)], [(0, q, k_smem.transpose((1, 0)))], interpret)
         scores *= math.log2(math.e) / math.sqrt(dim)
         scores = jnp.where((mosaic.index(TILE, 1) + first_key(step) - start) * group <= reach, scores, -jnp.inf)
 
         new_top = jnp.maximum(top, scores.max(axis=1))
         decay = jnp.exp2(top - new_top)
         weights = jnp.exp2(scores - across(new_top, TILE))
-        [out] = mosaic.add_products([out * across(decay, dim)], [(weights.astype(v_smem.dtype), v_smem)], interpret)
+        [out] = mosaic.add_products([out * across(decay, dim)], [(0, weights.astype(q.dtype), v_smem)], interpret)
         fetch(step + STAGES, stage)
         return out, new_top, total * decay + weights.sum(axis=1)
 

@@ -54,7 +54,7 @@ def wants_kernels(tokens: int, kernels: Kernels) -> bool:
 
 def can_stream(shape: tuple[int, ...], is_fp8: bool) -> bool:
     outputs, inputs = shape
-    return outputs % 32 == 0 and inputs % (128 if is_fp8 else 64) == 0
+    return outputs % 64 == 0 and inputs % 128 == 0 if is_fp8 else outputs % 32 == 0 and inputs % 64 == 0
 
 
 def as_tokens(x: Array, token_axes: int, kernels: Kernels, padding: int = 0) -> Array:

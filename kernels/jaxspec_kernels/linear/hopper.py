@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxspec_kernels import mosaic
 from jaxspec_kernels.linear.operands import Norm, Projection
-from jaxspec_kernels.linear.stream import block_tokens, by_step, multiply
+from jaxspec_kernels.linear.stream import block_tokens, by_product, multiply
 from jaxspec_kernels.linear.tiling import choose_tiling
 from jaxspec_kernels.mosaic import ROWS, Ref
 
@@ -65,4 +65,4 @@ def linear(
     grid = {"features": outputs // tiling.features, "tokens": len(x) // tiling.tokens}
     out_type = jax.ShapeDtypeStruct((len(x), outputs), dtype)
     project = mosaic.kernel(project_block, "linear", grid, interpret, out_type=out_type)
-    return project(x, projection, by_step(norm, tiling), residual)
+    return project(x, projection, by_product(norm, projection, tiling), residual)

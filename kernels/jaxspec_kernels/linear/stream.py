@@ -3,9 +3,11 @@
 The tokens are wgmma's rows. They seldom fill its 64, but that leaves the weight's tile free to be narrow, so even a
 small matrix occupies every multiprocessor without splitting a sum. Each output is thus summed in the order of its
 inputs whatever the tiling, which makes a token's result independent of the others.
+
+An FP8 weight must be widened in registers, where wgmma takes only its rows. So there the two change places.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -17,7 +19,7 @@ from jaxtyping import Array
 from jaxspec_kernels import mosaic
 from jaxspec_kernels.linear.operands import Norm, Projection
 from jaxspec_kernels.linear.tiling import Tiling
-from jaxspec_kernels.linear.widen import widen
+from jaxspec_kernels.linear.widen import FP8_RUN, widen
 from jaxspec_kernels.mosaic import ROWS, Ref
 
 
@@ -25,9 +27,9 @@ def block_tokens(tiling: Tiling) -> Any:
     return pl.ds(lax.axis_index("tokens") * tiling.tokens, tiling.tokens)
 
 
-def by_step(norm: Norm | None, tiling: Tiling) -> Norm | None:
+def by_product(norm: Norm | None, projection: Projection, tiling: Tiling) -> Norm | None:
     """As `multiply` takes it, since one copy moves at most 256 values along an axis."""
-    return norm and Norm(norm.gain.reshape(-1, tiling.inputs), norm.eps)
+    return norm and Norm(norm.gain.reshape(-1, tiling.inputs if projection.scale is None else FP8_RUN), norm.eps)
 
 
 def multiply(
@@ -46,35 +48,45 @@ def multiply(
     """
     tokens, features, depth, stages = tiling
     steps, width, is_fp8 = x_ref.shape[1] // depth, len(firsts) * features, projection.scale is not None
+    token_rows = tokens if is_fp8 and norm is None else ROWS  # that wgmma reads
     weight_ref: Ref = projection.weight
     runs = [pl.ds(first, features) for first in firsts]
 
     def pipeline(tiles: Ref, ready: Ref, gain_smem: Ref = None, gain_ready: Ref = None, fp8_smem: Ref = None) -> Any:
         def weight_tile(stage: Any) -> Ref:
-            return tiles.at[pl.ds(stages * tokens + stage * width, width)]
+            return fp8_smem.at[stage] if is_fp8 else tiles.at[pl.ds(stages * tokens + stage * width, width)]
 
         def fetch_weights(step: Any) -> None:
             stage = lax.rem(step, stages)
             for i, run in enumerate(runs):
-                place = (fp8_smem.at[stage] if is_fp8 else weight_tile(stage)).at[pl.ds(i * features, features)]
+                place = weight_tile(stage).at[pl.ds(i * features, features)]
                 plgpu.copy_gmem_to_smem(weight_ref.at[run, pl.ds(step * depth, depth)], place, ready.at[stage])
 
         def fetch_tokens(step: Any) -> None:
             stage, tile = lax.rem(step, stages), x_ref.at[block_tokens(tiling), pl.ds(step * depth, depth)]
             plgpu.copy_gmem_to_smem(tile, tiles.at[pl.ds(stage * tokens, tokens)], ready.at[stage])
 
+        def products(step: Array, stage: Array) -> Iterator[mosaic.Product]:
+            x, w = tiles.at[pl.ds(stage * tokens, token_rows)], weight_tile(stage)
+            if is_fp8:
+                for i in range(depth // FP8_RUN):
+                    inputs = pl.ds(i * FP8_RUN, FP8_RUN)
+                    wide = widen(w.at[:, inputs], interpret)
+                    if norm is not None:
+                        wide *= mosaic.load_row(gain_smem.at[step * (depth // FP8_RUN) + i], width)
+                    yield 0, wide, x.at[:tokens, inputs].transpose((1, 0))
+            elif norm is None:
+                yield 0, x, w.transpose((1, 0))
+            else:
+                gained = plgpu.load(x, layout=plgpu.Layout.WGMMA) * mosaic.load_row(gain_smem.at[step])
+                yield 0, gained, w.transpose((1, 0))
+            if norm is not None:  # its divisor is on the diagonal of x times its transpose, and is applied at the end
+                yield 1, x, x.at[:tokens].transpose((1, 0))
+
         def accumulate(step: Array, totals: list[Array]) -> list[Array]:
             stage = lax.rem(step, stages)
-            x, w = tiles.at[pl.ds(stage * tokens, ROWS)], weight_tile(stage * (not is_fp8))
             plgpu.barrier_wait(ready.at[stage])
-            if is_fp8:
-                w[...] = widen(fp8_smem.at[stage], interpret)
-                plgpu.commit_smem()
-            products = [(x, w.transpose((1, 0)))]
-            if norm is not None:  # its divisor is on the diagonal of x times its transpose, and is applied at the end
-                gained = plgpu.load(x, layout=plgpu.Layout.WGMMA) * mosaic.load_row(gain_smem.at[step])
-                products = [(gained, w.transpose((1, 0))), (x, x.at[:tokens].transpose((1, 0)))]
-            totals = mosaic.add_products(totals, products, interpret)
+            totals = mosaic.add_products(totals, products(step, stage), interpret)
 
             @pl.when(step + stages < steps)
             def _() -> None:
@@ -91,11 +103,12 @@ def multiply(
         extra = meanwhile()
         if norm is not None:
             plgpu.barrier_wait(gain_ready)
-        zeros = [mosaic.zeros(width)] + ([] if norm is None else [mosaic.zeros(tokens)])
+        zeros = [mosaic.zeros(tokens, width) if is_fp8 else mosaic.zeros(width)]
+        zeros += [] if norm is None else [mosaic.zeros(tokens)]
         return lax.fori_loop(0, steps, accumulate, zeros), extra
 
     # Each stage's tokens, then each stage's weights. The rows that wgmma reads past the tokens thus cost no memory.
-    tile_rows = stages * tokens + max(width * (1 if is_fp8 else stages), ROWS - tokens)
+    tile_rows = stages * tokens + max(0 if is_fp8 else width * stages, token_rows - tokens)
     scratch = {
         "tiles": mosaic.swizzled((tile_rows, depth), x_ref.dtype),
         "ready": plgpu.Barrier(num_arrivals=len(runs) + 1, num_barriers=stages),
@@ -105,6 +118,8 @@ def multiply(
     if is_fp8:
         scratch |= {"fp8_smem": mosaic.swizzled((stages, width, depth), projection.weight.dtype)}
     (total, *gram), extra = pl.run_scoped(pipeline, **scratch)
+    if is_fp8:
+        total = mosaic.transposed(total, interpret)
     if norm is not None:
         squares = jnp.where(mosaic.index(tokens, 0) == mosaic.index(tokens, 1), gram[0], 0).sum(axis=1)
         total *= mosaic.across(lax.rsqrt(squares / x_ref.shape[1] + norm.eps), width)

@@ -8,6 +8,7 @@ from jaxtyping import Array
 MULTIPROCESSORS = 132
 ALL_SHARED_BYTES = 225 << 10  # but for barriers and alignment
 MAX_WIDTH = 256  # of a wgmma
+MAX_WIDENED = 32 << 10  # FP8 weights in a stage, which take half of the registers
 MAX_STAGES = 8  # more only delay the first tokens, which are fetched after the weights
 # A block takes over half of a multiprocessor's shared memory, since two on one would each run at half speed.
 SHARED_BYTES = 200 << 10
@@ -35,7 +36,7 @@ def choose_tiling(
     """Takes the narrowest of `widths` at which all blocks run at once, or else the widest."""
     inputs, is_fp8 = weight.shape[1], weight.dtype.itemsize == 1
     tile = max(size for size in range(8, 65, 8) if tokens % size == 0)
-    widths = [n for n in widths if runs * n <= MAX_WIDTH // (1 + is_fp8) and not (is_fp8 and runs * n % 32)]
+    widths = [n for n in widths if runs * n <= MAX_WIDTH // (1 + is_fp8) and not (is_fp8 and runs * n % 64)]
 
     def blocks(features: int) -> int:
         return tokens // tile * outputs // (runs * features)
@@ -49,9 +50,10 @@ def choose_tiling(
         budget //= 2  # widening is slow, and two blocks overlap it with their products
 
     def stages(depth: int) -> int:
-        weights, tokens = 2 * depth * runs * features, 2 * depth * tile
-        return (budget - weights) // (weights // 2 + tokens) if is_fp8 else budget // (weights + tokens)
+        overhang = 2 * depth * (64 - tile) if is_fp8 and has_norm else 0
+        return (budget - overhang) // (depth * (runs * features * weight.dtype.itemsize + 2 * tile))
 
-    depths = [depth for depth in (256, 128, 64) if inputs % depth == 0 and not (is_fp8 and depth == 64)]
+    choices = [n for n in (512, 256, 128) if n * runs * features <= MAX_WIDENED] if is_fp8 else (256, 128, 64)
+    depths = [depth for depth in choices if inputs % depth == 0]
     depth = next((depth for depth in depths if stages(depth) >= 3), depths[-1])
     return Tiling(tile, features, depth, min(inputs // depth, MAX_STAGES, max(2, stages(depth))))

@@ -13,7 +13,7 @@ from jaxtyping import Array
 from jaxspec_kernels import mosaic
 from jaxspec_kernels.attention import KVPages
 from jaxspec_kernels.linear import Norm, Projection
-from jaxspec_kernels.linear.stream import block_tokens, by_step, multiply
+from jaxspec_kernels.linear.stream import block_tokens, by_product, multiply
 from jaxspec_kernels.linear.tiling import choose_tiling
 from jaxspec_kernels.mosaic import ROWS, Ref
 from jaxspec_kernels.qkv.reference import Rotation
@@ -85,7 +85,7 @@ def project_and_write(
     grid = {"run": half // run, "head": heads + 2 * kv_heads, "tokens": len(x) // tiling.tokens}
     out_type = jax.ShapeDtypeStruct((len(x), heads, 2, half), x.dtype)
     q = mosaic.kernel(project_block, "qkv", grid, interpret, out_type=out_type)(
-        x, projection, by_step(norm, tiling), head_norms, angles, places
+        x, projection, by_product(norm, projection, tiling), head_norms, angles, places
     )
     return q.reshape(len(x), heads, dim), jax.freeze(pool).reshape(pages.shape)
 
