@@ -54,7 +54,7 @@ def measure_prefill(shape: str, tokens: int, options: dict[str, Any]) -> Row:
         return row | timing_columns(seconds, floor, ceilings) | {"tokens_per_s": tokens / seconds}
 
 
-def measure_top_p(rows: int, vocab: int, calls: int = 10) -> Row:
+def measure_top_p(rows: int, vocab: int, calls: int = 100) -> Row:
     """The sampler alone, at temperature 1 and a top_p of 0.9, on standard normal logits."""
     slots: Any = plans.blank_slots(rows, 1)
     slots.running[:], slots.settings.key[:, 1] = True, np.arange(rows)

@@ -45,9 +45,10 @@ def min_p_floor(top: Threshold, rows: Rows) -> Threshold:
 
 
 def nucleus_shares(logits: Logits, top: Threshold, floor: Threshold) -> Int[Array, "rows width vocab"]:
-    """The probabilities of the tokens that reach `floor`, as parts of `WHOLE`."""
+    """The probabilities of the tokens that reach `floor`, as parts of about `WHOLE`."""
     mass = jnp.where(logits >= floor, jnp.exp(logits - top), 0)
-    return jnp.round(mass * (WHOLE / fixed_point_sum(mass))).astype(jnp.int32)
+    roughly = fixed_point_sum(mass, places=2)  # a share is only ever compared with the shares' own sum
+    return jnp.round(mass * (WHOLE / roughly)).astype(jnp.int32)
 
 
 def _highest_threshold(logits: Logits, weights: Array | int, needed: Array) -> Threshold:

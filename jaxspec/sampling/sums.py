@@ -9,13 +9,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-DIGITS = 3
 
-
-def fixed_point_sum(fractions: Float[Array, "*rows vocab"]) -> Float[Array, "*rows 1"]:
+def fixed_point_sum(fractions: Float[Array, "*rows vocab"], places: int = 3) -> Float[Array, "*rows 1"]:
     """Of values from 0 to 1. Each is cut into digits so small that a whole row of them cannot overflow."""
     base, total, rest = 2.0 ** (31 - fractions.shape[-1].bit_length()), jnp.float32(0), fractions
-    for place in range(1, DIGITS + 1):
+    for place in range(1, places + 1):
         digits = jnp.floor(rest * base)
         rest = rest * base - digits
         total += digits.astype(jnp.int32).sum(axis=-1, keepdims=True).astype(jnp.float32) / base**place

@@ -47,17 +47,15 @@ def kernel(body: Callable[..., None], name: str, grid: dict[str, int], interpret
     )
 
 
-def await_inputs(interpret: bool, is_brief: bool = False) -> None:
-    """A kernel may start while the one before it runs. Until this returns, it may touch nothing but weights.
+def await_inputs(interpret: bool) -> None:
+    """A kernel may start while the one before it runs. Until this returns, it may touch nothing but weights."""
+    if not interpret:
+        plgpu.griddepcontrol_wait()
 
-    It then lets the next kernel start. A brief one does so at once, so that weights stream while it waits and runs.
-    """
-    if interpret:
-        return
-    if is_brief:
-        plgpu.griddepcontrol_launch_dependents()
-    plgpu.griddepcontrol_wait()
-    if not is_brief:
+
+def start_next_kernel(interpret: bool) -> None:
+    """A brief kernel calls this before it awaits its inputs, so that weights stream while it waits and runs."""
+    if not interpret:
         plgpu.griddepcontrol_launch_dependents()
 
 
@@ -103,18 +101,6 @@ def load_row(ref: Ref, rows: int = ROWS) -> Array:
     """A vector, as every row of a matrix."""
     row = plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
     return lax.broadcast_in_dim(row, (rows, len(row)), [1])
-
-
-def transposed(matrix: Array, interpret: bool) -> Array:
-    """Of at most 64 columns. The rows past them come from stale memory."""
-    if interpret:
-        return jnp.pad(matrix.T, [(0, ROWS - matrix.shape[1]), (0, 0)], constant_values=jnp.nan)
-
-    def through(smem: Ref) -> Array:
-        smem.at[: matrix.shape[1]].transpose((1, 0))[...] = plgpu.layout_cast(matrix, plgpu.Layout.WGMMA_TRANSPOSED)
-        return load(smem)
-
-    return pl.run_scoped(through, swizzled((ROWS, len(matrix)), matrix.dtype))
 
 
 def load_flat(smem: Ref, interpret: bool) -> Array:

@@ -30,6 +30,7 @@ SMALL = {
     "the last outputs": Case(8, 64, 96, "skip bias"),
     "fp8": Case(4, 256, 64, "norm gated fp8"),
     "fp8, with a refilled pipeline": Case(24, 1408, 64, "residual bias fp8"),
+    "fp8 in two parts": Case(40, 2816, 64, "residual fp8"),
     "qkv": Case(8, 128, 3 * 128, "norm bias", dim=128),
     "qkv with head norms": Case(8, 128, 6 * 64, "norm head_norms fp8", dim=64),
 }
@@ -37,6 +38,7 @@ LARGE = {
     "8B out": Case(4, 4096, 4096, "residual"),
     "8B gate": Case(32, 4096, 28672, "norm gated"),
     "8B down in fp8": Case(8, 14336, 4096, "residual fp8"),
+    "8B out in fp8, prefill": Case(256, 4096, 4096, "residual fp8"),
     "8B gate in fp8": Case(8, 4096, 28672, "norm gated fp8"),
     "8B qkv in fp8": Case(8, 4096, 6144, "norm fp8", dim=128),
     "Qwen3 qkv in fp8, prefill": Case(192, 4096, 6144, "norm head_norms fp8", dim=128),
@@ -106,7 +108,7 @@ def test_kernel_on_the_gpu(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("parts", ["norm", "norm fp8"])
+@pytest.mark.parametrize("parts", ["norm", "norm fp8", "fp8"])
 def test_a_token_has_the_same_bits_in_any_company(parts):
     function, operands = make_call(Case(320, 4096, 4096, f"{parts} float32"))
     run = jax.jit(functools.partial(function, kernels="invariant"))

@@ -57,7 +57,8 @@ def paged_attention(
         # The last block may overlap the one before it, and store the same values again.
         first_token = jnp.minimum(lax.axis_index("tokens") * block_tokens, width - block_tokens)
         block = pl.ds(segment * width + first_token, block_tokens), pl.ds(head * group, group)
-        mosaic.await_inputs(interpret, is_brief=True)
+        mosaic.start_next_kernel(interpret)
+        mosaic.await_inputs(interpret)
         results = pl.run_scoped(
             functools.partial(
                 _attend,

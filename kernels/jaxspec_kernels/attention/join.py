@@ -30,7 +30,8 @@ def join_splits(
             lane = plgpu.broadcasted_iota(jnp.int32, (LANES,), 0, layout=plgpu.Layout.WG_STRIDED((LANES,), 1))
             return jnp.where(lane < dim, first, *second) if second else first
 
-        mosaic.await_inputs(interpret, is_brief=True)
+        mosaic.start_next_kernel(interpret)
+        mosaic.await_inputs(interpret)
         logs, values = (
             [log_total(split) for split in range(splits)],
             [parts_ref[split, span] for split in range(splits)],

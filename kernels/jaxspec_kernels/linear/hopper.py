@@ -41,12 +41,13 @@ def linear(
         staging = plgpu.SMEM((ROWS, tiling.features), dtype)
 
         def project(residual_smem: Ref = None, arrived: Ref = None) -> Array:
-            def fetch_residual() -> None:
+            def meanwhile() -> None:
+                mosaic.start_next_kernel(interpret)
                 if residual_ref is not None:
                     plgpu.copy_gmem_to_smem(residual_ref.at[block], residual_smem.at[: tiling.tokens], arrived)
 
             firsts = [skip + first + run * (skip + outputs) for run in range(runs)]
-            (y, *up), _ = multiply(x_ref, projection, norm, tiling, firsts, interpret, fetch_residual)
+            (y, *up), _ = multiply(x_ref, projection, norm, tiling, firsts, interpret, meanwhile)
             y = y / (1 + jnp.exp(-y)) * up[0] if gated else y
             if residual_ref is not None:
                 plgpu.barrier_wait(arrived)

@@ -4,9 +4,10 @@ The tokens are wgmma's rows. They seldom fill its 64, but that leaves the weight
 small matrix occupies every multiprocessor without splitting a sum. Each output is thus summed in the order of its
 inputs whatever the tiling, which makes a token's result independent of the others.
 
-An FP8 weight must be widened in registers, where wgmma takes only its rows. So there the two change places.
+In FP8 the weight is wgmma's rows instead. To keep its tile narrow, the two halves of its inputs can share the 64 rows.
 """
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,9 +18,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from jaxspec_kernels import mosaic
+from jaxspec_kernels.linear.fp8 import FP8_RUN, by_token, widen
 from jaxspec_kernels.linear.operands import Norm, Projection
 from jaxspec_kernels.linear.tiling import Tiling
-from jaxspec_kernels.linear.widen import FP8_RUN, widen
 from jaxspec_kernels.mosaic import ROWS, Ref
 
 
@@ -46,11 +47,15 @@ def multiply(
     That is called as the loop begins, to hide the latency of what the caller needs after it. The results have 64
     rows; those past the block's tokens come from stale memory.
     """
-    tokens, features, depth, stages = tiling
-    steps, width, is_fp8 = x_ref.shape[1] // depth, len(firsts) * features, projection.scale is not None
-    token_rows = tokens if is_fp8 and norm is None else ROWS  # that wgmma reads
+    tokens, features, depth, stages, parts = tiling
+    steps, width, is_fp8 = x_ref.shape[1] // (parts * depth), len(firsts) * features, projection.scale is not None
+    token_rows, weight_rows = parts * tokens, parts * width  # in a stage
+    rows_read = token_rows if is_fp8 and norm is None else ROWS
     weight_ref: Ref = projection.weight
     runs = [pl.ds(first, features) for first in firsts]
+
+    def inputs_of(step: Any) -> list[Any]:
+        return [pl.ds((part * steps + step) * depth, depth) for part in range(parts)]
 
     def pipeline(tiles: Ref, ready: Ref, gain_smem: Ref = None, gain_ready: Ref = None, fp8_smem: Ref = None) -> Any:
         def weight_tile(stage: Any) -> Ref:
@@ -58,23 +63,25 @@ def multiply(
 
         def fetch_weights(step: Any) -> None:
             stage = lax.rem(step, stages)
-            for i, run in enumerate(runs):
+            for i, (inputs, run) in enumerate(itertools.product(inputs_of(step), runs)):
                 place = weight_tile(stage).at[pl.ds(i * features, features)]
-                plgpu.copy_gmem_to_smem(weight_ref.at[run, pl.ds(step * depth, depth)], place, ready.at[stage])
+                plgpu.copy_gmem_to_smem(weight_ref.at[run, inputs], place, ready.at[stage])
 
         def fetch_tokens(step: Any) -> None:
-            stage, tile = lax.rem(step, stages), x_ref.at[block_tokens(tiling), pl.ds(step * depth, depth)]
-            plgpu.copy_gmem_to_smem(tile, tiles.at[pl.ds(stage * tokens, tokens)], ready.at[stage])
+            stage = lax.rem(step, stages)
+            for i, inputs in enumerate(inputs_of(step)):
+                place = tiles.at[pl.ds(stage * token_rows + i * tokens, tokens)]
+                plgpu.copy_gmem_to_smem(x_ref.at[block_tokens(tiling), inputs], place, ready.at[stage])
 
         def products(step: Array, stage: Array) -> Iterator[mosaic.Product]:
-            x, w = tiles.at[pl.ds(stage * tokens, token_rows)], weight_tile(stage)
+            x, w = tiles.at[pl.ds(stage * token_rows, rows_read)], weight_tile(stage)
             if is_fp8:
                 for i in range(depth // FP8_RUN):
                     inputs = pl.ds(i * FP8_RUN, FP8_RUN)
                     wide = widen(w.at[:, inputs], interpret)
                     if norm is not None:
                         wide *= mosaic.load_row(gain_smem.at[step * (depth // FP8_RUN) + i], width)
-                    yield 0, wide, x.at[:tokens, inputs].transpose((1, 0))
+                    yield 0, wide, x.at[:token_rows, inputs].transpose((1, 0))
             elif norm is None:
                 yield 0, x, w.transpose((1, 0))
             else:
@@ -103,23 +110,23 @@ def multiply(
         extra = meanwhile()
         if norm is not None:
             plgpu.barrier_wait(gain_ready)
-        zeros = [mosaic.zeros(tokens, width) if is_fp8 else mosaic.zeros(width)]
+        zeros = [mosaic.zeros(token_rows, weight_rows) if is_fp8 else mosaic.zeros(width)]
         zeros += [] if norm is None else [mosaic.zeros(tokens)]
         return lax.fori_loop(0, steps, accumulate, zeros), extra
 
     # Each stage's tokens, then each stage's weights. The rows that wgmma reads past the tokens thus cost no memory.
-    tile_rows = stages * tokens + max(0 if is_fp8 else width * stages, token_rows - tokens)
+    tile_rows = stages * token_rows + max(0 if is_fp8 else width * stages, rows_read - token_rows)
     scratch = {
         "tiles": mosaic.swizzled((tile_rows, depth), x_ref.dtype),
-        "ready": plgpu.Barrier(num_arrivals=len(runs) + 1, num_barriers=stages),
+        "ready": plgpu.Barrier(num_arrivals=parts * (len(runs) + 1), num_barriers=stages),
     }
     if norm is not None:
         scratch |= {"gain_smem": plgpu.SMEM(norm.gain.shape, norm.gain.dtype), "gain_ready": plgpu.Barrier()}
     if is_fp8:
-        scratch |= {"fp8_smem": mosaic.swizzled((stages, width, depth), projection.weight.dtype)}
+        scratch |= {"fp8_smem": mosaic.swizzled((stages, weight_rows, depth), projection.weight.dtype)}
     (total, *gram), extra = pl.run_scoped(pipeline, **scratch)
     if is_fp8:
-        total = mosaic.transposed(total, interpret)
+        total = by_token(total, parts, interpret)
     if norm is not None:
         squares = jnp.where(mosaic.index(tokens, 0) == mosaic.index(tokens, 1), gram[0], 0).sum(axis=1)
         total *= mosaic.across(lax.rsqrt(squares / x_ref.shape[1] + norm.eps), width)

@@ -1,4 +1,4 @@
-"""How a projection is cut into blocks. It changes the speed, and never the result."""
+"""How a projection is cut into blocks. The number of tokens changes the speed, and never the result."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,6 +8,7 @@ from jaxtyping import Array
 MULTIPROCESSORS = 132
 ALL_SHARED_BYTES = 225 << 10  # but for barriers and alignment
 MAX_WIDTH = 256  # of a wgmma
+FP8_WIDTHS = (64, 128)
 MAX_WIDENED = 32 << 10  # FP8 weights in a stage, which take half of the registers
 MAX_STAGES = 8  # more only delay the first tokens, which are fetched after the weights
 # A block takes over half of a multiprocessor's shared memory, since two on one would each run at half speed.
@@ -21,6 +22,7 @@ class Tiling(NamedTuple):
     features: int  # in each of a block's runs of weight rows
     inputs: int  # in a stage of the pipeline
     stages: int
+    parts: int  # of the inputs, summed apart. This changes the result, so it follows from the weight alone
 
 
 def choose_tiling(
@@ -36,7 +38,8 @@ def choose_tiling(
     """Takes the narrowest of `widths` at which all blocks run at once, or else the widest."""
     inputs, is_fp8 = weight.shape[1], weight.dtype.itemsize == 1
     tile = max(size for size in range(8, 65, 8) if tokens % size == 0)
-    widths = [n for n in widths if runs * n <= MAX_WIDTH // (1 + is_fp8) and not (is_fp8 and runs * n % 64)]
+    parts = 2 if is_fp8 and not has_norm and inputs % 256 == 0 else 1
+    widths = [n for n in widths if (parts * runs * n in FP8_WIDTHS if is_fp8 else runs * n <= MAX_WIDTH)]
 
     def blocks(features: int) -> int:
         return tokens // tile * outputs // (runs * features)
@@ -51,9 +54,9 @@ def choose_tiling(
 
     def stages(depth: int) -> int:
         overhang = 2 * depth * (64 - tile) if is_fp8 and has_norm else 0
-        return (budget - overhang) // (depth * (runs * features * weight.dtype.itemsize + 2 * tile))
+        return (budget - overhang) // (parts * depth * (runs * features * weight.dtype.itemsize + 2 * tile))
 
-    choices = [n for n in (512, 256, 128) if n * runs * features <= MAX_WIDENED] if is_fp8 else (256, 128, 64)
-    depths = [depth for depth in choices if inputs % depth == 0]
+    choices = [n for n in (512, 256, 128) if n * parts * runs * features <= MAX_WIDENED] if is_fp8 else (256, 128, 64)
+    depths = [depth for depth in choices if inputs % (parts * depth) == 0]
     depth = next((depth for depth in depths if stages(depth) >= 3), depths[-1])
-    return Tiling(tile, features, depth, min(inputs // depth, MAX_STAGES, max(2, stages(depth))))
+    return Tiling(tile, features, depth, min(inputs // parts // depth, MAX_STAGES, max(2, stages(depth))), parts)

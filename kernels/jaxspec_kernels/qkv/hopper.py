@@ -53,6 +53,7 @@ def project_and_write(
 
         firsts = [head * dim + side * half + first for side in range(2)]
         plain, (cos, sin) = multiply(x_ref, projection, norm, tiling, firsts, interpret, load_angles)
+        mosaic.start_next_kernel(interpret)  # any earlier, and attention's blocks crowd the idle multiprocessors
         a, b = plain if head_norms is None else _normalize(plain, head_norms, is_query)
         rotated = a * cos - b * sin, b * cos + a * sin
         sides = [_either(is_value, v, qk).astype(x.dtype) for v, qk in zip(plain, rotated, strict=True)]
