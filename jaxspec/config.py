@@ -195,7 +195,7 @@ class EngineConfig:
         """The options that change results by more than rounding, or promise not to, as JSON values."""
         names = ("model", "tokenizer", "skip_tokenizer_init", "revision", "dtype", "seed", "max_model_len")
         settings = {name: getattr(self, name) for name in names} | {"random_weights": self.load_format == "dummy"}
-        settings |= {name: getattr(self, name) for name in ("quantization", "batch_invariant") if getattr(self, name)}
+        settings |= {"quantization": self.quantization, "batch_invariant": self.batch_invariant}
         speculative = self.speculative_config
         if speculative is not None and speculative.rejection_sample_method != "coupled":
             given = {name: value for name, value in dataclasses.asdict(speculative).items() if value is not None}

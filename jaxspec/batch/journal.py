@@ -23,6 +23,7 @@ from jaxspec.batch.source import quoted
 FORMAT_VERSION = 1  # of the state and the output; every later release must resume from every earlier version
 SYNC_SECONDS = 5.0
 _MISSING = -1
+_OFF = {"batch_invariant": False}  # where that is not None
 _WAY_OUT = "choose another output, or pass --overwrite to discard it"
 # Legal in JSON, but line breaks to `str.splitlines` or controls to a terminal.
 _UNSAFE_CHARACTERS = re.compile(rb"\xc2[\x80-\x9f]|\xe2\x80[\xa8\xa9]")
@@ -146,11 +147,12 @@ class Journal:
         if saved is None or not saved.settings:
             raise ValueError(f"{name} exists, and has no readable resume state beside it; {_WAY_OUT}")
         current = msgspec.json.decode(self._state, type=_State).settings
-        # A setting that only one side knows was added or removed by a release, not changed by the user.
+        # A setting that a release added was off before it, and one that a release removed no longer matters.
+        before = _OFF | saved.settings
         changes = [
-            f"{key} was {saved.settings[key]!r} and is now {value!r}"
+            f"{key} was {before.get(key)!r} and is now {value!r}"
             for key, value in current.items()
-            if saved.settings.get(key, value) != value
+            if before.get(key) != value
         ]
         if changes:
             raise ValueError(f"{name} holds the results of another job: {', '.join(changes)}; {_WAY_OUT}")

@@ -54,7 +54,7 @@ def train_drafter(job: Job) -> SpeculativeMetrics:
         "model": model_fingerprint(job.engine.model) or f"{target.name}@{target.folder.name}",
         "prompts": hashlib.sha256("".join(prompts).encode()).hexdigest()[:16],
         "max_tokens": job.max_tokens,
-    } | {name: getattr(job.engine, name) for name in ("tokenizer", "dtype", "max_model_len")}
+    } | {name: getattr(job.engine, name) for name in ("tokenizer", "dtype", "max_model_len", "quantization")}
     output = job.output.resolve()
     run = RunFolder(output.with_name(f"{output.name}.training"), job.settings)
 

@@ -86,6 +86,8 @@ def test_a_finished_job_keeps_its_file_and_its_exit_status(batch, frontend):
         (["--dtype", "bfloat16"], "dtype was"),
         (["--temperature", "0"], "temperature was 1.0"),
         (["--speculative-config", '{"method": "ngram", "rejection_sample_method": "standard"}'], "speculative_config"),
+        (["--quantization", "fp8"], "quantization was None"),
+        (["--batch-invariant"], "batch_invariant was False"),
         (["--chat"], "chat was False"),
         (["--shard", "0/2"], "shard was '0/1'"),
     ],
@@ -96,6 +98,7 @@ def test_other_settings_are_refused(batch, uninterrupted, flags, cause):
     assert cause in batch.message and batch.output.read_bytes() == partial
     assert batch.run(*SEED, *flags, "--overwrite") == 0
     assert batch.run(*SEED, *flags) == 0
+    assert batch.run(*SEED) == 2
 
 
 def test_a_changed_input_is_refused_and_a_moved_one_is_not(batch, uninterrupted):
@@ -168,6 +171,7 @@ def test_a_job_of_format_version_1_resumes(batch, frontend, tmp_path):
     """The sample stands for users' unfinished jobs: never regenerate it."""
     shutil.copytree(Path(__file__).with_name("version_1"), tmp_path, dirs_exist_ok=True)
     assert json.loads(state_path(batch.output).read_text())["version"] == 1
+    assert batch.run(*SEED, "--quantization", "fp8") == 2 and "quantization was None" in batch.message
     assert batch.run(*SEED) == 1
     assert batch.output.read_bytes() == (tmp_path / "finished.jsonl").read_bytes()
     assert len(frontend.prepared) == 3

@@ -109,6 +109,7 @@ def test_an_exported_head_converts_back(finished, tmp_path):
         (("--epochs", 13), "epochs was 12 and is now 13"),
         (("--seed", 0), "seed was 1 and is now 0"),
         (("--max-tokens", 21), "max_tokens was 20 and is now 21"),
+        (("--quantization", "fp8"), "quantization was None and is now 'fp8'"),
         (("--method", "eagle"), "--method must be one of"),
         (("--depth", 0), "--depth must be"),
         (("--tap", 3), "each --tap must be an integer from 0 to 2"),
