@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import math
 import os
 from collections.abc import Sequence
 
@@ -55,6 +56,8 @@ def plan_limits(
     logit_rows = max(step_tokens, SCORED_SEGMENTS * SEGMENT_WIDTH)
     token_bytes = 4 * (4 * target.intermediate_size // shards + 8 * target.hidden_size)
     activations = max(step_tokens, prefill_tokens) * token_bytes
+    if placement.fp8:  # XLA widens one matrix at a time
+        activations += max(math.prod(shape) for shape in target.weight_shapes().values()) * item_bytes // shards
     if uses_xla_attention:
         segments = max(slots, prefill_tokens // SEGMENT_WIDTH)
         activations += _gathered_bytes(target, max_len, segments, item_bytes) // shards

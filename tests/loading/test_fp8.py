@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from jaxspec.bench.models import engine_of
 from jaxspec.loading.placement import FP8, Placement, quantize
 from jaxspec.loading.random import random_weights
 from jaxspec.models.config import ModelConfig
-from tests.tiny import HEADS
+from tests.tiny import FAMILY, HEADS
 
 
 def test_each_row_keeps_its_own_range():
@@ -44,6 +45,15 @@ def test_logprobs_move_a_little_and_a_head_still_drafts(tiny_model):
     )
     assert 1e-3 < np.abs(np.subtract(a, b)).mean() < 0.3
     assert narrow.metrics.speculative_decoding.draft_acceptance_rate > 0.2
+
+
+def test_a_step_does_not_widen_all_the_weights_at_once():
+    jax.config.update("jax_disable_most_optimizations", False)
+    sizes = {"dtype": "float32", "kernels": "xla", "max_model_len": 16, "max_num_seqs": 1}
+    with LLM(FAMILY / "target", quantization="fp8", **sizes) as llm:
+        runner = engine_of(llm).runner
+        narrow = sum(x.size for x in runner.models.target.values() if x.dtype == FP8)
+        assert runner.programs[runner.decode_shape(1, 0, 16)].memory_analysis().temp_size_in_bytes < narrow
 
 
 def test_other_kinds_are_refused(tiny_model):

@@ -23,6 +23,8 @@ def linear(
 ) -> Array:
     weight, scale, bias = projection
     x = x if norm is None else norm(x)
+    if scale is not None:  # or XLA widens all of a model's weights before it uses the first
+        x, weight = lax.optimization_barrier((x, weight))
     y = matmul(x, weight.astype(x.dtype), dtype)
     y = y if scale is None else (y * scale).astype(dtype)
     y = y if bias is None else y + bias
