@@ -48,3 +48,23 @@ def tiny_draft(tmp_path_factory):
     from tests.tiny import write_model
 
     return write_model(tmp_path_factory.mktemp("tiny-draft"), noise=0.15)
+
+
+@pytest.fixture(scope="session")
+def tiny_heads(tiny_model, tmp_path_factory):
+    """A folder for each kind of head. The two kinds that `train-drafter` cannot make have random weights."""
+    from jaxspec.loading.checkpoint import open_checkpoint
+    from jaxspec.loading.native import save_native
+    from jaxspec.models.head_config import HeadConfig
+    from tests.drafters.layouts import random_tensors
+    from tests.tiny import HEADS
+
+    target, folder = open_checkpoint(str(tiny_model)).config, tmp_path_factory.mktemp("tiny-heads")
+    untrained = {
+        "eagle": {"taps": (2,), "fc_bias": True},
+        "dspark": {"taps": (0, 1), "block_size": 7, "sample_from_anchor": True, "markov_rank": 4},
+    }
+    for method, options in untrained.items():
+        config = HeadConfig(**vars(target), method=method, target_hidden_size=target.hidden_size, **options)
+        save_native(folder / method, config, random_tensors(config.weight_shapes()))
+    return {name: folder / name for name in untrained} | {name: HEADS / name for name in ("eagle3", "dflash")}

@@ -6,14 +6,15 @@ import pytest
 
 from jaxspec import LLM
 from tests.engine.harness import SIZES
-from tests.tiny import HEADS
+
+SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("dflash", "eagle", "dspark")]
 
 
-@pytest.fixture(params=["ngram", "draft_model", "eagle3", pytest.param("dflash", marks=pytest.mark.slow)])
-def drafter(request, tiny_draft):
+@pytest.fixture(params=["ngram", "draft_model", "eagle3", *SLOW])
+def drafter(request, tiny_draft, tiny_heads):
     """The `speculative_config` of each drafter that the engine must be right for. Add new kinds here."""
     others = {"ngram": {"method": "ngram", "prompt_lookup_min": 1}, "draft_model": {"model": tiny_draft}}
-    return others.get(request.param, {"model": HEADS / request.param})
+    return others.get(request.param) or {"model": tiny_heads[request.param]}
 
 
 @pytest.fixture(scope="session")

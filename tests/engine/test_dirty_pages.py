@@ -1,9 +1,12 @@
 """A NaN harms only the request that produced it."""
 
+from dataclasses import replace
+
 import jax
 import numpy as np
 import pytest
 
+from jaxspec.engine.limits import SEGMENT_WIDTH
 from tests.engine.harness import (
     PAGE,
     PAGES,
@@ -50,6 +53,17 @@ def test_a_prompt_that_gives_nan_fails_alone(make_llm, alone, drafter, tmp_path)
     assert is_idle(llm)
 
 
+def test_a_rejected_draft_that_gives_nan_changes_nothing(make_llm, alone, tmp_path):
+    job = Job(text(6), 8)
+    (expected,) = alone([job])
+    assert POISON not in expected
+    llm = make_llm({"method": "ngram", "prompt_lookup_min": 1}, model=poisoned(tmp_path, POISON))
+    llm._frontend._encode_prediction = lambda _: [*expected[:3], POISON]
+    recorder = Recorder(llm)
+    assert tokens_of(llm.generate(job.prompt, replace(job.params, prediction="replaced"))) == [expected]
+    assert any(POISON in drafts for _, _, drafts in recorder.rounds())
+
+
 def test_a_request_that_meets_nan_while_decoding_keeps_its_earlier_tokens(make_llm, alone, tmp_path):
     job, other = Job(text(6), 20, seed=3), Job(text(7), 6, seed=4)
     (expected,) = alone([job])
@@ -61,8 +75,10 @@ def test_a_request_that_meets_nan_while_decoding_keeps_its_earlier_tokens(make_l
 
 @pytest.mark.parametrize("position", [2 * PAGE + 1, 30, 35])
 def test_a_failed_prompt_leaves_no_nan_in_the_prefix_cache(make_llm, alone, tmp_path, position):
-    """Within one segment of a prefill, a NaN also reaches the positions before it."""
+    """Within one segment on the Pallas path, a NaN also reaches the positions before it."""
     llm, job = make_llm(model=poisoned(tmp_path, POISON)), Job(text(position), 4)
     (failed,) = generate(llm, [Job((*job.tokens, POISON, *text(40 - position)))])
     assert failed.outputs[0].finish_reason == "error"
-    assert tokens_of(generate(llm, [job])) == alone([job])
+    (spared,) = generate(llm, [job])
+    assert tokens_of([spared]) == alone([job])
+    assert spared.num_cached_tokens <= position // SEGMENT_WIDTH * SEGMENT_WIDTH

@@ -4,17 +4,18 @@ import json
 import pytest
 
 from tests.sampling.engines import SCRIPTS, make_llm, token, write_reciter
-from tests.tiny import HEADS
 
 
 @pytest.fixture(scope="session")
-def drafters(tiny_model, tiny_draft):
+def drafters(tiny_model, tiny_draft, tiny_heads):
     """The `speculative_config` of each drafter, less its depth."""
-    heads = {name: {"model": HEADS / name} for name in ("eagle3", "dflash")}
+    heads = {name: {"model": folder} for name, folder in tiny_heads.items()}
     return heads | {"ngram": {"method": "ngram"}, "draft": {"model": tiny_draft}, "twin": {"model": tiny_model}}
 
 
-SLOW = [pytest.param(case, marks=pytest.mark.slow) for case in [("draft", 1), ("eagle3", 3)]]
+SLOW = [
+    pytest.param(case, marks=pytest.mark.slow) for case in [("draft", 1), ("eagle3", 3), ("eagle", 3), ("dspark", 7)]
+]
 
 
 @pytest.fixture(params=[("ngram", 7), ("draft", 3), ("twin", 3), ("dflash", 7), *SLOW], ids="{0[0]}-{0[1]}".format)

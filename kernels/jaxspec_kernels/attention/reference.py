@@ -25,7 +25,8 @@ def paged_attention(
         gathered = jnp.take(pages, segments.page_table[row], axis=0, mode="clip")
         k, v = (gathered[:, :, half].swapaxes(0, 1).reshape(kv_heads, context, dim) for half in range(2))
         written = (key_positions < start + count) & (count > 0)
-        v = jnp.where(written[:, None], v, 0)  # a weight of zero would not silence a NaN
+        # A weight of zero would not silence a NaN. One in a draft still reaches the later queries through its key.
+        v = jnp.where(written[:, None] & ~(jnp.isnan(v) & (key_positions > start)[:, None]), v, 0)
         q = q.reshape(width, kv_heads, heads // kv_heads, dim)
         scores = jnp.einsum("whgd,hcd->hwgc", q, k, precision=full_precision(q), preferred_element_type=jnp.float32)
         visible = written & (key_positions <= start + jnp.arange(width)[:, None, None]) if causal else written
