@@ -21,7 +21,7 @@ from tests.tiny import HEADS
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 # Installing and testing are what CI itself does. The scripts run for minutes.
-NOT_RUN = re.compile(r"-m venv|pip install|pytest|train_tiny\.py|measure_batch\.py")
+NOT_RUN = re.compile(r"-m venv|pip install|pytest|train_tiny\.py|measure_batch\.py|measure_perplexity\.py")
 SHELL = """
 jaxspec() {
     case $1 in
