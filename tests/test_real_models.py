@@ -25,7 +25,11 @@ def few_programs(monkeypatch):
     monkeypatch.setattr(Limits, "page_buckets", property(lambda limits: [4, limits.pages_for(limits.max_model_len)]))
 
 
-@pytest.mark.parametrize("drafter", [None, "ngram", SMALL], ids=["plain", "ngram", "twin"])
+@pytest.mark.parametrize(
+    "drafter",
+    [None, *(pytest.param(name, marks=pytest.mark.slow) for name in ("ngram", SMALL))],
+    ids=["plain", "ngram", "twin"],
+)
 def test_greedy_output_equals_the_reference_alone_and_in_a_batch(drafter):
     speculative = drafter and {"model": drafter, "num_speculative_tokens": 3}
     prompts = [{"prompt_token_ids": record["prompt_token_ids"]} for record in RECORDS]
@@ -70,6 +74,7 @@ def test_step_counts_equal_the_reference(drafter, depth, steps):
     assert taken == pytest.approx(steps, rel=0.02)
 
 
+@pytest.mark.slow
 def test_shared_noise_gets_a_first_draft_accepted_as_often_as_the_reference():
     with large_model(SMALL, 3) as llm:
         outputs = llm.chat(CHATS, [SamplingParams(n=2, seed=seed, max_tokens=64) for seed in range(len(CHATS))])
