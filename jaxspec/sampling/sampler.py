@@ -42,7 +42,7 @@ def _draw_processed(logits: Logits, drafts: Int[Array, "rows depth"], rows: Rows
         return in_full()
     needs_more = rows.any(wants_adjusting(rows) | (rows.settings.top_k > 0))
     tokens, missed = lax.cond(needs_more, lambda: (jnp.zeros(logits.shape[:-1], jnp.int32), True), from_shortlist)
-    return lax.cond(missed, in_full, lambda: tokens)
+    return lax.cond(missed, in_full, lambda: tokens.astype(int))  # as wide as an argmax in 64-bit mode
 
 
 def process(logits: Logits, drafts: Int[Array, "rows depth"], rows: Rows) -> Logits:

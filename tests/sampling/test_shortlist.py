@@ -47,6 +47,12 @@ def test_the_tokens_are_those_of_the_search(device, mix, monkeypatch):
         np.testing.assert_array_equal(*jax.jit(both_ways, compiler_options=OVERLAPPED)(logits, slots))
 
 
+def test_in_64_bit_mode_too(monkeypatch):
+    monkeypatch.setattr(sampler, "LOGITS_FOR_A_SHORTLIST", 0)
+    with jax.enable_x64():
+        np.testing.assert_array_equal(*jax.jit(both_ways)(LOGITS["smooth"], slots_for(USUAL)))
+
+
 def test_it_says_whether_one_of_the_eight_best_is_inside():
     logits, scores = LOGITS["smooth"], np.roll(NOISE, 1, axis=0) + NOISE
     rows = all_rows(slots_for([{"top_p": 0.2}]))
