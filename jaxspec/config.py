@@ -196,6 +196,7 @@ class EngineConfig:
         names = ("model", "tokenizer", "skip_tokenizer_init", "revision", "dtype", "seed", "max_model_len")
         settings = {name: getattr(self, name) for name in names} | {"random_weights": self.load_format == "dummy"}
         settings |= {"quantization": self.quantization, "batch_invariant": self.batch_invariant}
+        settings["speculative_config"] = None  # coupled verification changes no result
         speculative = self.speculative_config
         if speculative is not None and speculative.rejection_sample_method != "coupled":
             given = {name: value for name, value in dataclasses.asdict(speculative).items() if value is not None}

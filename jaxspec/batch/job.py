@@ -154,7 +154,6 @@ def _settings(job: Job, source: Source, file_format: Format) -> dict[str, Any]:
     """Everything that can change a result. These names are part of the resume format."""
     return {
         **dataclasses.asdict(SamplingParams(**job.sampling)),
-        "speculative_config": None,  # the engine names it only where it changes results
         **job.engine.result_settings(),
         "model_files": model_fingerprint(str(job.engine.model)),
         "input_sha256": source.digest(),

@@ -23,7 +23,7 @@ from jaxspec.batch.source import quoted
 FORMAT_VERSION = 1  # of the state and the output; every later release must resume from every earlier version
 SYNC_SECONDS = 5.0
 _MISSING = -1
-_OFF = {"batch_invariant": False}  # where that is not None
+_OFF = {"batch_invariant": False}  # what a setting was before a release added it, if not None
 _WAY_OUT = "choose another output, or pass --overwrite to discard it"
 # Legal in JSON, but line breaks to `str.splitlines` or controls to a terminal.
 _UNSAFE_CHARACTERS = re.compile(rb"\xc2[\x80-\x9f]|\xe2\x80[\xa8\xa9]")

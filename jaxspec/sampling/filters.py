@@ -31,8 +31,7 @@ def apply_filters(logits: Logits, rows: Rows) -> Logits:
 
     def top_p_floor(floor: Threshold) -> Threshold:
         shares = nucleus_shares(logits, top, floor)
-        needed = s.top_p[:, None, None] * shares.sum(axis=-1, keepdims=True)
-        return _highest_threshold(logits, shares, jnp.maximum(needed, 1))  # top_p may round to 0
+        return _highest_threshold(logits, shares, shares_needed(shares.sum(axis=-1, keepdims=True), rows))
 
     after_min_p = min_p_floor(top, rows)
     after_top_k = raised(after_min_p, s.top_k > 0, lambda: _highest_threshold(logits, 1, s.top_k[:, None, None]))
@@ -49,6 +48,10 @@ def nucleus_shares(logits: Logits, top: Threshold, floor: Threshold) -> Int[Arra
     mass = jnp.where(logits >= floor, jnp.exp(logits - top), 0)
     roughly = fixed_point_sum(mass, places=2)  # a share is only ever compared with the shares' own sum
     return jnp.round(mass * (WHOLE / roughly)).astype(jnp.int32)
+
+
+def shares_needed(total: Int[Array, "rows width 1"], rows: Rows) -> Float[Array, "rows width 1"]:
+    return jnp.maximum(rows.settings.top_p[:, None, None] * total, 1)  # top_p may round to 0
 
 
 def _highest_threshold(logits: Logits, weights: Array | int, needed: Array) -> Threshold:

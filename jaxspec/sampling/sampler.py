@@ -34,8 +34,7 @@ def _draw_processed(logits: Logits, drafts: Int[Array, "rows depth"], rows: Rows
 
     def from_shortlist() -> tuple[Tokens, Array]:
         scaled = scale(logits, rows)
-        noise = _noise(rows, Stream.TOKEN, rows.next_positions(logits.shape[1]), jnp.arange(logits.shape[-1]))
-        tokens, found = best_in_nucleus(scaled, scaled + noise, rows)
+        tokens, found = best_in_nucleus(scaled, _with_noise(scaled, rows), rows)
         return tokens, rows.any(~found.all(axis=1))
 
     if logits.size < LOGITS_FOR_A_SHORTLIST:
@@ -67,12 +66,17 @@ def draw(
 
     `ids` are the target's token ids for the logits, where those cover a reduced vocabulary.
     """
-    ids = jnp.arange(logits.shape[-1]) if ids is None else ids
-    return (logits + _noise(rows, stream, rows.next_positions(logits.shape[1]) + offset, ids)).argmax(axis=-1)
+    return _with_noise(logits, rows, stream, offset, ids).argmax(axis=-1)
 
 
-def _noise(
-    rows: Rows, stream: Stream, positions: Int[Array, "rows width"], ids: Int[Array, "ids"]
+def _with_noise(
+    logits: Float[Array, "rows width ids"],
+    rows: Rows,
+    stream: Stream = Stream.TOKEN,
+    offset: Int[Array, ""] | int = 0,
+    ids: Int[Array, "ids"] | None = None,
 ) -> Float[Array, "rows width ids"]:
     s = rows.settings
-    return jnp.where(s.temperature[:, None, None] > 0, gumbel(s.key, stream, positions, ids), 0)
+    ids = jnp.arange(logits.shape[-1]) if ids is None else ids
+    noise = gumbel(s.key, stream, rows.next_positions(logits.shape[1]) + offset, ids)
+    return logits + jnp.where(s.temperature[:, None, None] > 0, noise, 0)

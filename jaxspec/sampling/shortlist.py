@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.sampling.adjust import Logits
-from jaxspec.sampling.filters import min_p_floor, nucleus_shares
+from jaxspec.sampling.filters import min_p_floor, nucleus_shares, shares_needed
 from jaxspec.sampling.rows import Rows
 from jaxspec.sampling.sums import sums_where
 
@@ -32,8 +32,8 @@ def best_in_nucleus(
     candidates = jnp.take_along_axis(logits, ids, axis=-1, mode="fill", fill_value=jnp.nan)
     shares = nucleus_shares(logits, top, floor)
     total, *above = sums_where([True, *(logits > candidates[..., i, None] for i in range(CANDIDATES))], shares)
-    top_p = rows.settings.top_p[:, None, None]
-    inside = (candidates >= floor) & ((jnp.concatenate(above, -1) < jnp.maximum(top_p * total, 1)) | (top_p == 1))
+    keeps_all = rows.settings.top_p[:, None, None] == 1
+    inside = (candidates >= floor) & ((jnp.concatenate(above, -1) < shares_needed(total, rows)) | keeps_all)
     return jnp.take_along_axis(ids, inside.argmax(axis=-1, keepdims=True), axis=-1)[..., 0], inside.any(axis=-1)
 
 

@@ -25,14 +25,14 @@ def bits(output):
 def test_a_crowd_with_drafts_and_cache_hits_equals_each_request_alone(layers, tmp_path, monkeypatch):
     config = json.loads(Path(folder_of("llama-3.1-8b"), "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": layers}))
-    rng, shape = np.random.default_rng(0), tmp_path
+    rng = np.random.default_rng(0)
     shared = rng.integers(100_000, size=500).tolist()
     prompts = [
         {"prompt_token_ids": shared[: rng.integers(500)] + rng.integers(100_000, size=1 + i % 9).tolist()}
         for i in range(100)
     ]
     params = [SamplingParams(max_tokens=12, seed=i, logprobs=5, ignore_eos=True, **SAMPLING[i % 4]) for i in range(100)]
-    with LLM(shape, max_num_seqs=1, max_num_batched_tokens=128, enable_prefix_caching=False, **OPTIONS) as llm:
+    with LLM(tmp_path, max_num_seqs=1, max_num_batched_tokens=128, enable_prefix_caching=False, **OPTIONS) as llm:
         llm.warmup()  # compiles in parallel
         alone = llm.generate(prompts, params)
 
@@ -42,7 +42,7 @@ def test_a_crowd_with_drafts_and_cache_hits_equals_each_request_alone(layers, tm
     ]
     monkeypatch.setattr(Frontend, "_encode_prediction", lambda _, text: json.loads(text))
     speculative = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1, "prompt_lookup_max": 3}
-    with LLM(shape, speculative_config=speculative, max_num_seqs=32, max_num_batched_tokens=336, **OPTIONS) as llm:
+    with LLM(tmp_path, speculative_config=speculative, max_num_seqs=32, max_num_batched_tokens=336, **OPTIONS) as llm:
         llm.warmup()
         crowd = llm.generate(prompts, hinted)
     assert sum(out.num_cached_tokens for out in crowd) > 1000
