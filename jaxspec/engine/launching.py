@@ -29,10 +29,9 @@ OVERLAPPED = ONE_GRAPH | {
 }
 
 MIN_MLP_WEIGHTS = 100e6  # a smaller layer is over before the host has launched the next
-FEW_TOKENS = 16  # with no more, FP8 nearly halves a layer's time
 
 
-def overlap_pays(setup: Setup, tokens: int, *, fp8: bool) -> bool:
+def overlap_pays(setup: Setup, tokens: int) -> bool:
     drafter = setup.drafter
     packs = isinstance(drafter, HeadDrafter) and drafter.packs  # it has kernels in a `cond`
     if packs or not wants_kernels(tokens, setup.kernels):
@@ -41,5 +40,4 @@ def overlap_pays(setup: Setup, tokens: int, *, fp8: bool) -> bool:
     models = [(setup.target, shards)]
     if isinstance(drafter, DraftModel):
         models.append((drafter.config, shards if setup.splits_drafter else 1))
-    least = MIN_MLP_WEIGHTS * (2 if fp8 and tokens <= FEW_TOKENS else 1)
-    return all(3 * model.hidden_size * model.intermediate_size / n >= least for model, n in models)
+    return all(3 * model.hidden_size * model.intermediate_size / n >= MIN_MLP_WEIGHTS for model, n in models)

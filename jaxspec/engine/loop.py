@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from jaxspec.engine.batches import Decode, Prefill
 from jaxspec.engine.depth import AdaptiveDepth, FixedDepth
 from jaxspec.engine.interrupts import HeldInterrupts
-from jaxspec.engine.programs import Kind, Receipt, Shape
+from jaxspec.engine.programs import Kind, Shape
+from jaxspec.engine.receipt import Receipt
 from jaxspec.engine.request import Request
 from jaxspec.engine.results import Counters, Results
 from jaxspec.engine.runner import Runner

@@ -14,26 +14,15 @@ from jaxspec.engine import plans
 from jaxspec.engine.launching import ONE_GRAPH, OVERLAPPED, overlap_pays
 from jaxspec.engine.limits import Limits
 from jaxspec.engine.parcel import Parcel
+from jaxspec.engine.receipt import Receipt, reserve_receipt
 from jaxspec.engine.spread import abstract, trace_on
 from jaxspec.sampling.rows import Slots
 from jaxspec.step.admit import admit
 from jaxspec.step.decode import decode
 from jaxspec.step.prefill import prefill, prefill_drafter, score_prompts
-from jaxspec.step.state import Emitted, Models, Setup, State
+from jaxspec.step.state import Models, Setup, State
 
 _step = functools.partial(jax.jit, static_argnames="setup", donate_argnames="state")
-
-
-class Receipt(NamedTuple):
-    """What a step emitted, still on the device. The host fetches the logprobs only if a request wants them."""
-
-    tokens: Parcel  # with the drafts and the endings
-    logprobs: Parcel
-    prompt_logprobs: Parcel | None = None
-
-    @classmethod
-    def of(cls, emitted: Emitted) -> "Receipt":
-        return cls(Parcel.of((emitted.tokens, emitted.drafts, emitted.finish)), Parcel.of(emitted.logprobs))
 
 
 @functools.partial(jax.jit, donate_argnames="slots")
@@ -43,16 +32,20 @@ def _admit(slots: Slots, admission: Parcel) -> Slots:
 
 @functools.partial(_step, static_argnames=("setup", "depth"))
 def _decode(setup: Setup, depth: int, models: Models, state: State, plan: Parcel) -> tuple[State, Receipt]:
-    state, emitted = decode(setup, depth, models, state, plan.open())
-    return state, Receipt.of(emitted)
+    rows = plan.open()
+    rows, receipt = reserve_receipt(rows, len(rows.slots) * (depth + 1))
+    state, emitted = decode(setup, depth, models, state, rows)
+    return state, receipt.fill(emitted)
 
 
 @functools.partial(_step, static_argnames=("setup", "width"))
 def _prefill(
     setup: Setup, width: int, models: Models, state: State, plan: Parcel
 ) -> tuple[State, Receipt, jax.Array, jax.Array]:
-    state, emitted, hidden, features = prefill(setup, width, models, state, plan.open())
-    return state, Receipt.of(emitted), hidden, features
+    chunks = plan.open()
+    chunks, receipt = reserve_receipt(chunks, len(chunks.final_tokens))
+    state, emitted, hidden, features = prefill(setup, width, models, state, chunks)
+    return state, receipt.fill(emitted), hidden, features
 
 
 @_step
@@ -101,8 +94,7 @@ class Programs:
         self.compile_seconds += time.perf_counter() - start
 
     def options(self, shape: Shape) -> dict[str, Any]:
-        fp8 = any(name.endswith(".scale") for name in self._models.target)
-        overlaps = shape.kind == "decode" and overlap_pays(self.setup, shape.size * (shape.depth + 1), fp8=fp8)
+        overlaps = shape.kind == "decode" and overlap_pays(self.setup, shape.size * (shape.depth + 1))
         return OVERLAPPED if overlaps else ONE_GRAPH
 
     def trace(self, shape: Shape) -> jax.stages.Traced:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from jaxspec.engine.batches import Decode, Prefill
-from jaxspec.engine.programs import Receipt
+from jaxspec.engine.receipt import Receipt
 from jaxspec.engine.request import Request, Scores
 from jaxspec.engine.scheduler import Scheduler
 from jaxspec.outputs import FinishReason, SpeculativeMetrics

@@ -11,7 +11,8 @@ from jaxspec.engine import plans
 from jaxspec.engine.batches import Chunk, Decode, Lease, Prefill, pack
 from jaxspec.engine.limits import Limits, fit
 from jaxspec.engine.parcel import Parcel
-from jaxspec.engine.programs import Programs, Receipt, Shape
+from jaxspec.engine.programs import Programs, Shape
+from jaxspec.engine.receipt import Receipt
 from jaxspec.engine.spread import create
 from jaxspec.models.shards import WHOLE
 from jaxspec.models.transformer import empty_cache

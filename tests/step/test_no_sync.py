@@ -131,7 +131,7 @@ def test_the_compiled_step_has_no_temporary_the_size_of_a_pool(dtype):
 @pytest.mark.parametrize(("drafter", "method", "overlaps"), [("draft", "standard", False), ("eagle3", "coupled", True)])
 def test_a_call_returns_before_its_work_ends(drafter, method, overlaps, monkeypatch):
     """Each program is queued behind a long computation. One that synced could not return before that ends."""
-    monkeypatch.setattr(programs, "overlap_pays", lambda setup, tokens, fp8: overlaps)
+    monkeypatch.setattr(programs, "overlap_pays", lambda setup, tokens: overlaps)
     speculative = {"model": FAMILY / drafter, "num_speculative_tokens": 3, "rejection_sample_method": method}
     options = {"max_num_seqs": 2}
     every_option = {"top_k": 40, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.1, "logit_bias": {5: 1.0}}
