@@ -101,6 +101,13 @@ def test_kernel_lowers_for_cuda(name):
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
+@pytest.mark.parametrize(("name", "read_once"), [("gated", True), ("two row tiles", False)])
+def test_only_weights_that_one_block_reads_leave_the_cache_first(name, read_once):
+    function, operands = make_call(SMALL[name])
+    traced = jax.jit(functools.partial(function, kernels="invariant")).trace(**operands)
+    assert ("evict_first" in traced.lower(lowering_platforms=("cuda",)).as_text()) == read_once
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", SMALL | LARGE)
 def test_kernel_on_the_gpu(name):

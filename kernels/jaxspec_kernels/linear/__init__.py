@@ -35,12 +35,12 @@ def linear(
         return reference.linear(x, projection, norm, residual, gated=gated, dtype=dtype, skip=skip)
     from jaxspec_kernels.linear import hopper  # needs a newer JAX than the reference does
 
-    rows = as_tokens(x, x.ndim - 1, kernels)
-    residual = None if residual is None else as_tokens(residual, x.ndim - 1, kernels)
+    rows, interpret = as_tokens(x, x.ndim - 1, kernels), kernels == "interpret"
+    residual = None if residual is None else residual.reshape(count, -1)
     y = hopper.linear(
-        rows, projection, norm, residual, gated=gated, dtype=dtype, skip=skip, interpret=kernels == "interpret"
+        rows, projection, norm, residual, count=count, gated=gated, dtype=dtype, skip=skip, interpret=interpret
     )
-    return y[:count].reshape(*x.shape[:-1], -1)
+    return y.reshape(*x.shape[:-1], -1)
 
 
 def streams(tokens: int, projection: Projection, kernels: Kernels) -> bool:

@@ -20,13 +20,15 @@ def linear(
     x: Float[Array, "tokens inputs"],
     projection: Projection,
     norm: Norm | None,
-    residual: Float[Array, "tokens outputs"] | None,
+    residual: Float[Array, "count outputs"] | None,
     *,
+    count: int,
     gated: bool,
     dtype: Any,
     skip: int,
     interpret: bool,
-) -> Float[Array, "tokens outputs"]:
+) -> Float[Array, "count outputs"]:
+    """Only the first `count` tokens are real."""
     runs = 2 if gated else 1
     outputs = len(projection.weight) // runs - skip
     widths = [n for n in range(16, 257, 8) if outputs % n == 0]
@@ -45,5 +47,5 @@ def linear(
         store_rows(out_ref, tokens, first, y if added is None else y + added.astype(y.dtype), interpret)
 
     grid = {"features": outputs // tiling.features, "tokens": len(x) // tiling.tokens}
-    out_type = jax.ShapeDtypeStruct((len(x), outputs), dtype)
+    out_type = jax.ShapeDtypeStruct((count, outputs), dtype)
     return mosaic.kernel(project_block, "linear", grid, interpret, out_type=out_type)(x, projection, norm, residual)

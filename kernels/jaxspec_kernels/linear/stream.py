@@ -7,6 +7,7 @@ inputs whatever the tiling, which makes a token's result independent of the othe
 In FP8 the weight is wgmma's rows instead. To keep its tile narrow, the two halves of its inputs can share the 64 rows.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from jaxspec_kernels import mosaic
+from jaxspec_kernels.copies import copy_once
 from jaxspec_kernels.linear.fp8 import FP8_RUN, by_token, widen
 from jaxspec_kernels.linear.norm import apply_gain, divide_by_rms, no_squares
 from jaxspec_kernels.linear.operands import Norm, Projection
@@ -53,6 +55,8 @@ def multiply(
     weight_ref: Ref = projection.weight
     runs = [pl.ds(first, features) for first in firsts]
     own_tokens = pl.ds(lax.axis_index("tokens") * tokens, tokens)
+    has_all_tokens = x_ref.shape[0] == tokens  # so no other block reads its weights
+    copy_weights = functools.partial(copy_once, interpret=interpret) if has_all_tokens else plgpu.copy_gmem_to_smem
 
     def inputs_of(step: Any) -> list[Any]:
         return [pl.ds((part * steps + step) * depth, depth) for part in range(parts)]
@@ -65,7 +69,7 @@ def multiply(
             stage = lax.rem(step, stages)
             for i, (inputs, run) in enumerate(itertools.product(inputs_of(step), runs)):
                 place = weight_tile(stage).at[pl.ds(i * features, features)]
-                plgpu.copy_gmem_to_smem(weight_ref.at[run, inputs], place, ready.at[stage])
+                copy_weights(weight_ref.at[run, inputs], place, ready.at[stage])
 
         def fetch_tokens(step: Any) -> None:
             stage = lax.rem(step, stages)
