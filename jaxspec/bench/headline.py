@@ -31,6 +31,8 @@ STEPS = [
     StepCase(LLAMA, batch_invariant=True),
     StepCase(LLAMA, batch=32),
     StepCase(LLAMA, batch=32, batch_invariant=True),
+    StepCase(LLAMA, context=16384),
+    StepCase(LLAMA, context=16384, batch_invariant=True),
 ]
 RUNS = 5
 
@@ -38,7 +40,8 @@ RUNS = 5
 def headline(acceptance_length: float, steps: int, options: dict[str, Any], profile: Path | None) -> Iterator[Row]:
     for case in STEPS:
         yield measure_step(case, acceptance_length, steps, options, profile)
-    yield measure_prefill(LLAMA, 8192, options)
+    for batch_invariant in (False, True):
+        yield measure_prefill(LLAMA, 8192, options | {"batch_invariant": batch_invariant})
     yield measure_top_p(rows=512, vocab=128256)
 
 
