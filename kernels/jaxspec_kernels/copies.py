@@ -1,6 +1,7 @@
-"""Copies that tell L2 when their data will not be read again. Pallas has no such option.
+"""Copies that tell L2 not to keep their data for long. Pallas has no such option.
 
-Weights and pages would otherwise push all else out of L2 in every layer, which slows a step by 2 to 4%.
+Weights and pages would otherwise push all else out of L2 in every layer. Blocks that read a page at about the same
+time, as in prefill, lose nothing by it.
 """
 
 from typing import Any
@@ -16,7 +17,7 @@ EVICT_FIRST = "createpolicy.fractional.L2::evict_first.b64 $0, 1.0;"
 
 
 def copy_once(source: Ref, destination: Ref, ready: Ref, interpret: bool) -> None:
-    """`copy_gmem_to_smem` of a tile that L2 should evict before anything else."""
+    """`copy_gmem_to_smem` of a tile that L2 should evict before anything else. `destination` must be swizzled."""
 
     @plgpu.inline_mgpu()
     def add_policy_to_last_copy(_: Any) -> None:

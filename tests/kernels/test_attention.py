@@ -111,7 +111,9 @@ def test_kernel_lowers_for_cuda(name):
     q, pages, segments, _ = make_inputs(case, jnp.bfloat16)
     q = q.reshape(-1, *q.shape[2:])
     traced = jax.jit(functools.partial(kernel(case), width=case.width, causal=case.causal)).trace(q, pages, segments)
-    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert "mosaic_gpu" in text
+    assert "evict_first" in text
 
 
 @pytest.mark.gpu
