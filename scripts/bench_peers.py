@@ -39,7 +39,7 @@ def main() -> None:
         read_config(case.shape)
         read_config(case.drafter)
         if arguments.json:
-            arguments.json.touch()  # fail now rather than after the work
+            arguments.json.open("a").close()  # fail now rather than after the work
     except (ValueError, OSError) as error:
         parser.error(str(error))
 

@@ -88,6 +88,13 @@ def test_bench_step_labels_its_rows(tiny_model, tmp_path, capsys, drafter):
     assert "acceptance synthetic" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("flag", "value", "cause"), [("--context", 10**6, "--context"), ("--json", ".", "directory")])
+def test_bench_step_refuses_before_it_measures(tiny_model, capsys, flag, value, cause):
+    assert run("bench", "step", "--shape", tiny_model, "--context", 16, flag, value) == 2
+    printed = capsys.readouterr()
+    assert cause in printed.err and not printed.out
+
+
 @pytest.mark.slow
 def test_bench_throughput_runs_every_workload(tiny_model, tmp_path):
     workloads = {"warmup", "decode", "mixed", "latency", "depth"}

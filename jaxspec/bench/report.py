@@ -19,7 +19,7 @@ def report(rows: Iterable[Row], json_file: Path | None) -> list[Row]:
             json_file.write_text(json.dumps(saved, indent=2) + "\n")
 
     if json_file is not None:
-        json_file.touch()  # fail now rather than after the work
+        json_file.open("a").close()  # fail now rather than after the work
     for row in rows:
         if (current := _line(row, HEADING)) != heading:
             print(heading := current)

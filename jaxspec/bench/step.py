@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.bench.floor import floor_seconds, measure_ceilings
-from jaxspec.bench.models import Row, Subject, engine_of, timing_columns
+from jaxspec.bench.models import Row, Subject, engine_of, folder_of, timing_columns
 from jaxspec.config import rates_for_length
 from jaxspec.engine import plans
 from jaxspec.engine.batches import Lease
@@ -19,6 +19,7 @@ from jaxspec.engine.build import start_jax
 from jaxspec.engine.parcel import Parcel
 from jaxspec.engine.request import Request
 from jaxspec.llm import LLM
+from jaxspec.loading.checkpoint import open_checkpoint
 from jaxspec.sampling_params import SamplingParams
 
 PAGE_SIZE = 64
@@ -41,6 +42,16 @@ class StepCase(NamedTuple):
     batch_invariant: bool = False
     packs: bool = False
 
+    def length_after(self, steps: int) -> int:
+        return self.context + (steps + 1) * (self.depth + 1)
+
+    def check(self, steps: int) -> None:
+        length, limit = self.length_after(steps), open_checkpoint(folder_of(self.shape)).config.max_positions
+        if length > limit:
+            raise ValueError(
+                f"the steps reach position {length}, but {self.shape} has {limit}; lower --context or --steps"
+            )
+
 
 def default_steps() -> int:
     """A run starts with an idle device, and on a GPU the first launch takes as long as a step or two."""
@@ -51,7 +62,7 @@ def measure_step(
     case: StepCase, acceptance_length: float, steps: int, options: dict[str, Any], profile: Path | None = None
 ) -> Row:
     shape, drafter, depth, batch, context, quantization, batch_invariant, packs = case
-    length = context + (steps + 1) * (depth + 1)
+    length = case.length_after(steps)
     max_model_len = max(length, options["max_model_len"] or 0)
     pages = max(
         batch * -(-length // PAGE_SIZE), -(-max_model_len // PAGE_SIZE), options["num_gpu_blocks_override"] or 0

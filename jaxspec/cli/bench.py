@@ -80,6 +80,8 @@ def step(
     cases = [
         StepCase(name, *pair, rows, length, quantization, batch_invariant, packs) for name, pair, rows, length in sweep
     ]
+    for case in [] if suite else cases:
+        case.check(steps)
     rows = (measure_step(case, acceptance_length, steps, options, profile) for case in cases)
     saved = report(headline(acceptance_length, steps, options, profile) if suite else rows, json_file)
     if plot_file is not None:
