@@ -42,15 +42,17 @@ class StepCase(NamedTuple):
     batch_invariant: bool = False
     packs: bool = False
 
-    def length_after(self, steps: int) -> int:
-        return self.context + (steps + 1) * (self.depth + 1)
-
     def check(self, steps: int) -> None:
-        length, limit = self.length_after(steps), open_checkpoint(folder_of(self.shape)).config.max_positions
+        length = length_after(self.context, self.depth, steps)
+        limit = open_checkpoint(folder_of(self.shape)).config.max_positions
         if length > limit:
             raise ValueError(
                 f"the steps reach position {length}, but {self.shape} has {limit}; lower --context or --steps"
             )
+
+
+def length_after(context: int, depth: int, steps: int) -> int:
+    return context + (steps + 1) * (depth + 1)
 
 
 def default_steps() -> int:
@@ -62,7 +64,7 @@ def measure_step(
     case: StepCase, acceptance_length: float, steps: int, options: dict[str, Any], profile: Path | None = None
 ) -> Row:
     shape, drafter, depth, batch, context, quantization, batch_invariant, packs = case
-    length = case.length_after(steps)
+    length = length_after(context, depth, steps)
     max_model_len = max(length, options["max_model_len"] or 0)
     pages = max(
         batch * -(-length // PAGE_SIZE), -(-max_model_len // PAGE_SIZE), options["num_gpu_blocks_override"] or 0
@@ -98,7 +100,7 @@ def time_steps(llm: LLM, batch: int, context: int, depth: int, steps: int, runs:
     """Times `steps` steps from `context` tokens on. It overwrites the engine's pages, so turn prefix caching off."""
     runner, speculative, rng = engine_of(llm).runner, llm._frontend.config.speculative_config, np.random.default_rng(0)
     limits = runner.limits
-    length = min(limits.max_model_len, context + (steps + 1) * (depth + 1))
+    length = min(limits.max_model_len, length_after(context, depth, steps))
     leases = []
     for slot in range(batch):
         prompt = rng.integers(runner.setup.target.vocab_size, size=context).tolist()
