@@ -45,6 +45,8 @@ def lowered(model, shape, fp8=False):
     [
         ("llama-3.1-8b", False, 1, OVERLAPPED),
         ("llama-3.1-8b", True, 1, OVERLAPPED),
+        ("llama-3.1-8b", True, 32, OVERLAPPED),
+        ("llama-3.1-70b", True, 1, OVERLAPPED),
         ("llama-3.2-1b", False, 1, ONE_GRAPH),
     ],
 )
