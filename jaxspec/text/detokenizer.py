@@ -91,6 +91,6 @@ class _TextStream:
         pieces = []
         for token in tokens:
             if self._tokenizer.is_shown(token, self._skip_special_tokens):
-                pieces.append(self._tokenizer.token_bytes(token, self._at_start))
+                pieces.append(self._tokenizer.token_bytes(token, starts_text=self._at_start))
                 self._at_start = False
         return self._utf8.decode(b"".join(pieces), final)

@@ -32,7 +32,13 @@ class Tokenizer:
             if added.special or added.content in named_tokens.values()
         }
         self._id_limit = max(backend.get_vocab().values(), default=-1) + 1
-        self.token_bytes = cache(self._token_bytes)
+        # Before tokenizers 1.0, a byte-level decoder reads the accented letters of an added token as single bytes.
+        self._literal_tokens = {
+            token: added.content
+            for token, added in self._added_tokens.items()
+            if not added.content.isascii() and _BYTE_OF_LETTER.keys() >= set(added.content)
+        }
+        self._cached_token_bytes = cache(self._compute_token_bytes)
 
         self.bos_token, self.eos_token = named_tokens.get("bos_token"), named_tokens.get("eos_token")
         self.bos_token_id: int | None = backend.token_to_id(self.bos_token) if self.bos_token else None
@@ -112,15 +118,29 @@ class Tokenizer:
             return False
         return self._backend.id_to_token(token) is not None
 
-    def _token_bytes(self, token: int, opens_text: bool = False) -> bytes:
-        """What the token adds to a text, in UTF-8. That may be part of a character."""
+    def token_bytes(self, token: int, *, starts_text: bool = False) -> bytes:
+        """Returns the UTF-8 bytes that the token adds to a text, which may be only part of a character.
+
+        A SentencePiece token keeps its leading space unless it starts the text. An id without a token has no bytes.
+        """
+        return self._cached_token_bytes(token, starts_text)
+
+    def token_text(self, token: int) -> str:
+        r"""Returns `token_bytes` as text. Bytes of a partial character are escaped (`\xf0`) to stay distinct."""
+        return self.token_bytes(token).decode(errors="backslashreplace")
+
+    def _compute_token_bytes(self, token: int, starts_text: bool) -> bytes:
+        if not self.is_shown(token, skip_special_tokens=False):
+            return b""
+        if token in self._literal_tokens:
+            return self._literal_tokens[token].encode()
         alone = self._backend.decode([token], skip_special_tokens=False)
         if "\N{REPLACEMENT CHARACTER}" in alone and (spelling := self._backend.id_to_token(token)):
             if re.fullmatch("<0x[0-9A-Fa-f]{2}>", spelling):
                 return bytes.fromhex(spelling[3:5])
             if all(letter in _BYTE_OF_LETTER for letter in spelling):
                 return bytes(_BYTE_OF_LETTER[letter] for letter in spelling)
-        if opens_text:
+        if starts_text:
             return alone.encode()
         # SentencePiece drops the space that opens a text, so see what the token adds after another.
         return self._backend.decode([token, token], skip_special_tokens=False)[len(alone) :].encode()

@@ -91,3 +91,25 @@ def test_added_tokens_are_no_mismatch(make_folder, byte_level_tokenizer):
 def test_another_vocabulary_is_a_mismatch(byte_level_tokenizer, byte_fallback_tokenizer):
     reason = byte_level_tokenizer.mismatch(byte_fallback_tokenizer)
     assert reason == "token 2 is '!' for the target but '<0x00>' for the draft model"
+
+
+def test_a_sentencepiece_token_keeps_its_leading_space(byte_fallback_tokenizer):
+    ids = byte_fallback_tokenizer.convert_tokens_to_ids(["▁ab", "▁", "▁▁", "th", "<0x20>", "\ufffd", "</s>"])
+    assert list(map(byte_fallback_tokenizer.token_text, ids)) == [" ab", " ", "  ", "th", " ", "\ufffd", "</s>"]
+
+
+def test_parts_of_a_character_have_their_own_bytes_and_text(any_tokenizer):
+    ids = any_tokenizer.encode("a🚀")
+    assert b"".join(map(any_tokenizer.token_bytes, ids)).endswith("a🚀".encode())
+    assert list(map(any_tokenizer.token_text, ids[-2:])) == [r"\x9a", r"\x80"]
+
+
+def test_an_id_without_a_token_has_no_bytes(any_tokenizer):
+    assert [any_tokenizer.token_bytes(token) for token in (len(any_tokenizer), 2**40)] == [b"", b""]
+
+
+@pytest.mark.parametrize("word", ["Málaga", "ćevapi", "crème brûlée", "<｜끝｜>"])
+def test_an_added_token_is_decoded_as_written(make_folder, word):
+    tokenizer = Tokenizer.from_folder(make_folder(edit=lambda backend: backend.add_tokens([word])))
+    (token,) = tokenizer.encode(word, add_special_tokens=False)
+    assert (tokenizer.token_text(token), tokenizer.token_bytes(token)) == (word, word.encode())
