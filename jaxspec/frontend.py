@@ -102,11 +102,11 @@ class Frontend:
         return Generation(str(next(self._ids)), text, requests, tokenizer)
 
     def prepare_chat(
-        self, messages: Any, params: SamplingParams, *, streams: bool = False, **template: Any
+        self, messages: Any, params: SamplingParams, template: Mapping[str, Any] | None = None, *, streams: bool = False
     ) -> Generation:
-        template.setdefault("add_generation_prompt", not template.get("continue_final_message"))
-        template.pop("tokenize", None)
-        text, tokens = (self.tokenizer.apply_chat_template(messages, tokenize=it, **template) for it in (False, True))
+        """`template` holds the template's options and variables, as `Tokenizer.render_chat` takes them."""
+        text = self.tokenizer.render_chat(messages, template or {})
+        tokens = self.tokenizer.encode(text, add_special_tokens=False)
         return self.prepare({"prompt": text, "prompt_token_ids": tokens}, params, streams=streams)
 
     def run(self, generations: Iterable[Generation]) -> Generator[Generation, None, None]:

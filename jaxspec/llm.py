@@ -61,7 +61,7 @@ class LLM:
         template = {"chat_template": chat_template, **template_options, **(chat_template_kwargs or {})}
         listed = checks.items("messages", messages, "messages or of conversations")
         pairs = _pair_up([listed] if listed and isinstance(listed[0], Mapping) else listed, sampling_params)
-        return self._run([self._frontend.prepare_chat(chat, params, **template) for chat, params in pairs], use_tqdm)
+        return self._run([self._frontend.prepare_chat(chat, params, template) for chat, params in pairs], use_tqdm)
 
     def stream(
         self, prompt: Prompt | Conversation, sampling_params: SamplingParams | None = None

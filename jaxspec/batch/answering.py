@@ -37,6 +37,6 @@ def _prepare(frontend: "Frontend", request: Request) -> "Generation | str":
     try:
         if request.messages is None:
             return frontend.prepare(request.prompt, request.params)
-        return frontend.prepare_chat(request.messages, request.params, **request.template_options)
+        return frontend.prepare_chat(request.messages, request.params, request.template_options)
     except ValueError as error:
         return str(error)

@@ -1,5 +1,6 @@
 """A model's tokenizer, with the part of transformers' interface that vLLM scripts use."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping
 from functools import cache
@@ -77,28 +78,45 @@ class Tokenizer:
         tokenize: bool = True,
         add_generation_prompt: bool = False,
         continue_final_message: bool = False,
-        chat_template: str | None = None,
+        chat_template: str | os.PathLike | None = None,
         tools: Any = None,
         **kwargs: Any,
     ) -> Any:
-        """The prompt as token ids, or as text. Other keywords, such as `enable_thinking`, go to the template."""
-        if add_generation_prompt and continue_final_message:
-            raise ValueError("add_generation_prompt and continue_final_message exclude each other")
+        """Returns the prompt as token ids or as text. Other keywords, such as `enable_thinking`, go to the template."""
         for option in _TENSOR_OPTIONS:
             if kwargs.get(option):
                 raise ValueError(f"apply_chat_template does not support {option!r}; it returns a list or a string")
-        if tools is not None:
-            tools = checks.items("tools", tools, "JSON schemas")
-        variables = {"tools": tools, "documents": None, "add_generation_prompt": add_generation_prompt}
-        variables = {**self._named_tokens, **variables, **kwargs}
-        template = self._choose_template(chat_template, has_tools=tools is not None)
+        options = kwargs | {
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "chat_template": chat_template,
+            "tools": tools,
+        }
 
         def apply(messages: Any) -> str | list[int]:
-            prompt = render_chat(template, messages, variables, continue_final_message=continue_final_message)
-            return self.encode(prompt, add_special_tokens=False) if tokenize else prompt  # the template writes the BOS
+            prompt = self.render_chat(messages, options)
+            return self.encode(prompt, add_special_tokens=False) if tokenize else prompt
 
         is_many = isinstance(conversation, list) and conversation and all(isinstance(c, list) for c in conversation)
         return list(map(apply, conversation)) if is_many else apply(conversation)
+
+    def render_chat(self, messages: Any, options: Mapping[str, Any]) -> str:
+        """Returns the prompt for a conversation. Encode it without special tokens, since the template writes them.
+
+        `options` may hold `chat_template`, `tools`, `continue_final_message` and `add_generation_prompt`, which is on
+        unless the final message is continued. Every other entry is a template variable.
+        """
+        variables = {**self._named_tokens, "tools": None, "documents": None, **options}
+        for name in ("messages", "self"):  # Jinja reserves `self`.
+            if name in options:
+                raise ValueError(f"chat_template_kwargs cannot set {name!r}")
+        continues = bool(variables.pop("continue_final_message", False))
+        if variables.setdefault("add_generation_prompt", not continues) and continues:
+            raise ValueError("add_generation_prompt and continue_final_message exclude each other")
+        if variables["tools"] is not None:
+            variables["tools"] = checks.items("tools", variables["tools"], "JSON schemas")
+        template = self._choose_template(variables.pop("chat_template", None), has_tools=variables["tools"] is not None)
+        return render_chat(template, messages, variables, continue_final_message=continues)
 
     def mismatch(self, other: "Tokenizer") -> str | None:
         """Why a draft model with the `other` tokenizer cannot serve this one, or None if it can.

@@ -45,7 +45,7 @@ def _generate(
             if prompt.messages is None:
                 indices[frontend.prepare(prompt.prompt, params)] = index
             else:
-                indices[frontend.prepare_chat(prompt.messages, params, **prompt.template_options)] = index
+                indices[frontend.prepare_chat(prompt.messages, params, prompt.template_options)] = index
         except ValueError as error:
             raise ValueError(f"cannot answer {reprlib.repr(prompt.messages or prompt.prompt)}: {error}") from None
 

@@ -117,3 +117,14 @@ def test_the_template_may_have_its_own_file(make_folder, config, filename, conte
     folder = make_folder(**config)
     (folder / filename).write_text(content)
     assert Tokenizer.from_folder(folder).apply_chat_template(HELLO, tokenize=False) == "from the file"
+
+
+@pytest.mark.parametrize("name", ["params", "streams", "conversation", "options", "tokenize", "max_length"])
+def test_a_variable_may_have_the_name_of_a_python_argument(byte_level_tokenizer, name):
+    assert byte_level_tokenizer.render_chat(HELLO, {"chat_template": f"{{{{ {name} }}}}", name: "7B"}) == "7B"
+
+
+@pytest.mark.parametrize("name", ["messages", "self"])
+def test_a_variable_that_the_template_could_not_read_is_refused(byte_level_tokenizer, name):
+    with pytest.raises(ValueError, match=f"cannot set '{name}'"):
+        byte_level_tokenizer.render_chat(HELLO, {"chat_template": TEMPLATE, name: []})
