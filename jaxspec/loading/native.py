@@ -21,7 +21,7 @@ from jaxspec.models.config import LinearScaling, Llama3Scaling, ModelConfig, Yar
 from jaxspec.models.head_config import HeadConfig
 from jaxspec.models.layers import Weights
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 2 added the checksums of the weights' files
 MANIFEST, WEIGHTS = "jaxspec.json", "weights"
 
 _KINDS = {
@@ -56,7 +56,7 @@ def load_native_weights(
 ) -> Weights:
     """The weights that `config.weight_shapes()` names, where `placement` puts them."""
     shapes = config.weight_shapes()
-    arrays = store.read_arrays(folder / WEIGHTS, shapes)
+    arrays = store.read_arrays(folder / WEIGHTS, shapes, store.read_manifest(folder / MANIFEST, FORMAT_VERSION))
     if "token_ids" in arrays:
         checks.token_ids(f"token_ids in {folder}", arrays["token_ids"], vocab_size=config.vocab_size)
     weights: Weights = {}
@@ -81,9 +81,9 @@ def save_native(
         if name not in weights or weights[name].shape != shape:
             raise ValueError(f"the config asks for a weight {name!r} of shape {shape}, and there is none")
     with store.new_folder(folder) as staging:
-        manifest = {"config": _to_json(config), "end_token_ids": sorted(end_token_ids)}
+        checksums = store.write_arrays(staging / WEIGHTS, {name: weights[name] for name in shapes})
+        manifest = {"config": _to_json(config), "end_token_ids": sorted(end_token_ids), "sha256": checksums}
         store.write_manifest(staging / MANIFEST, FORMAT_VERSION, manifest)
-        store.write_arrays(staging / WEIGHTS, {name: weights[name] for name in shapes})
         if tokenizer_folder is not None:
             _copy_tokenizer(tokenizer_folder, staging)
 

@@ -23,7 +23,7 @@ from jaxspec.loading import store
 from jaxspec.training.optimizer import TrainState
 from jaxspec.training.settings import Settings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 2 added the checksums of the arrays' files
 _PARTS = ("weights", "mean", "variance")
 
 
@@ -59,7 +59,9 @@ class RunFolder:
         """The last state saved, or else `initial`."""
         if not (saved := self._saved_steps()):
             return initial
-        arrays = store.read_arrays(saved[-1] / "arrays", {name: x.shape for name, x in _flatten(initial).items()})
+        shapes = {name: x.shape for name, x in _flatten(initial).items()}
+        manifest = store.read_manifest(saved[-1] / "state.json", FORMAT_VERSION)
+        arrays = store.read_arrays(saved[-1] / "arrays", shapes, manifest)
         parts = ({name: arrays[f"{part}.{name}"] for name in initial.weights} for part in _PARTS)
         return TrainState(np.array(_step_of(saved[-1]), np.int32), *parts)
 
@@ -68,8 +70,8 @@ class RunFolder:
         if folder in older:
             return
         with store.new_folder(folder) as staging:
-            store.write_manifest(staging / "state.json", FORMAT_VERSION, {"settings": self._settings})
-            store.write_arrays(staging / "arrays", _flatten(state))
+            content = {"settings": self._settings, "sha256": store.write_arrays(staging / "arrays", _flatten(state))}
+            store.write_manifest(staging / "state.json", FORMAT_VERSION, content)
         for outdated in older:
             shutil.rmtree(outdated)
 

@@ -12,6 +12,9 @@ from jaxspec.loading import store
 from jaxspec.loading.native import is_native, load_native_weights, read_native, save_native
 from jaxspec.models.config import Llama3Scaling, ModelConfig, YarnScaling
 from jaxspec.models.head_config import HeadConfig
+from jaxspec.training.optimizer import TrainState
+from jaxspec.training.run_folder import RunFolder
+from jaxspec.training.settings import Settings
 
 MODEL = ModelConfig(32, 16, 24, 1, 2, 1, 8, 64, rope_scaling=Llama3Scaling(8.0, 1.0, 4.0, 16), qkv_bias=True)
 HEAD = HeadConfig(
@@ -39,6 +42,23 @@ def convert(*arguments):
     with pytest.raises(SystemExit) as ended:
         main(["convert", *map(str, arguments)])
     return ended.value.code
+
+
+def downgrade(path):
+    """Rewrites a manifest as version 1, which has no checksums."""
+    manifest = json.loads(path.read_text())
+    del manifest["sha256"]
+    path.write_text(json.dumps(manifest | {"format_version": 1}))
+
+
+def largest_file(folder):
+    return max((path for path in folder.rglob("*") if path.is_file()), key=lambda path: path.stat().st_size)
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 4
+    path.write_bytes(content)
 
 
 @pytest.fixture
@@ -104,7 +124,8 @@ def test_a_failed_save_leaves_nothing(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("outer", "inner", "message"),
     [
-        ({"format_version": 2}, {}, "format version 2.*upgrade jaxspec"),
+        ({"format_version": 3}, {}, "format version 3.*upgrade jaxspec"),
+        ({"sha256": None}, {}, "sha256 in the manifest"),
         ({"format_version": None}, {}, "format_version"),
         ({"end_token_ids": [-1]}, {}, "end_token_ids"),
         ({"config": []}, {}, "config must be an object"),
@@ -128,8 +149,54 @@ def test_a_bad_manifest_is_refused(saved, outer, inner, message):
 
 @pytest.mark.parametrize("pattern", ["jaxspec.json", "weights/_METADATA", "weights/manifest.ocdbt", "weights/**/d/*"])
 @pytest.mark.parametrize("damage", [lambda path: path.unlink(), lambda path: path.write_bytes(path.read_bytes()[:20])])
-def test_damage_is_one_line(saved, pattern, damage):
+@pytest.mark.parametrize("version", [1, 2])
+def test_damage_is_one_line(saved, pattern, damage, version):
+    if version == 1:
+        downgrade(saved / "jaxspec.json")
     for path in list(saved.glob(pattern)):
         damage(path)
     with pytest.raises(ValueError, match=r"\A.*saved.*\Z"):
         load_native_weights(saved, read_native(saved)[0], "float32")
+
+
+def test_a_flipped_bit_in_any_file_of_the_weights_is_refused(saved):
+    paths = [path for path in (saved / "weights").rglob("*") if path.is_file()]
+    assert largest_file(saved / "weights") in paths
+    for path in paths:
+        flip_a_bit(path)
+        with pytest.raises(ValueError, match=f"{path.name} does not match its checksum"):
+            load_native_weights(saved, MODEL, "float32")
+        flip_a_bit(path)
+
+
+@pytest.mark.parametrize("change", ["version 1", "unlisted file"])
+def test_weights_load_without_checksums_in_version_1_and_beside_unlisted_files(saved, change):
+    if change == "version 1":
+        downgrade(saved / "jaxspec.json")
+    else:
+        (saved / "weights" / ".DS_Store").write_text("x")
+    np.testing.assert_equal(
+        {name: np.asarray(x) for name, x in load_native_weights(saved, MODEL, "float32").items()},
+        {name: x.astype(np.float32) for name, x in weights_for(MODEL).items()},
+    )
+
+
+def test_a_missing_weights_folder_is_named(saved):
+    shutil.rmtree(saved / "weights")
+    with pytest.raises(ValueError, match="weights is missing"):
+        load_native_weights(saved, MODEL, "float32")
+
+
+def test_training_state_is_checksummed_and_version_1_still_opens(tmp_path):
+    arrays = {"fc.weight": np.random.default_rng(0).standard_normal((64, 64), np.float32)}
+    state, run = TrainState(np.array(3, np.int32), arrays, arrays, arrays), RunFolder(tmp_path, Settings())
+    run.save_state(state)
+    np.testing.assert_equal(tuple(run.load_state(state)), tuple(state))
+
+    flip_a_bit(path := largest_file(tmp_path))
+    with pytest.raises(ValueError, match="does not match its checksum"):
+        run.load_state(state)
+    flip_a_bit(path)
+
+    downgrade(tmp_path / "step-3" / "state.json")
+    np.testing.assert_equal(tuple(run.load_state(state)), tuple(state))

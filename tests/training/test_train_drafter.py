@@ -128,7 +128,7 @@ def test_bad_or_changed_settings_are_refused(run, capsys, options, message):
         ("prompts.jsonl", "[", "[1, ", "prompts was"),
         ("prompts.jsonl", "]", "", "line 1 of"),
         ("head.training/answers.jsonl", "token_ids", "ids", "line 1 of"),
-        ("head.training/step-60/state.json", '"format_version": 1', '"format_version": 2', "upgrade jaxspec"),
+        ("head.training/step-60/state.json", '"format_version": 1', '"format_version": 3', "upgrade jaxspec"),
         ("head.training/step-60/arrays/_METADATA", "{", "", "damaged"),
     ],
 )
