@@ -17,6 +17,9 @@ Save = Callable[[int, Record], None]  # takes a row's line and its record
 def answer(frontend: "Frontend", dialect: Dialect, tasks: Iterable[Task], save: Save) -> None:
     running: dict[Generation, Row] = {}
 
+    def token_bytes(token: int) -> bytes:
+        return frontend.tokenizer.token_bytes(token)  # Looked up on use, since a frontend may have no tokenizer.
+
     def generations() -> Iterator["Generation"]:
         for row, request in tasks:
             prepared = request if isinstance(request, str) else _prepare(frontend, request)
@@ -30,13 +33,14 @@ def answer(frontend: "Frontend", dialect: Dialect, tasks: Iterable[Task], save: 
         for generation in finished:
             row, output = running.pop(generation), generation.output()
             errors = [str(sample.stop_reason) for sample in output.outputs if sample.finish_reason == "error"]
-            save(row.line, dialect.failure(row, errors[0]) if errors else dialect.success(row, output))
+            save(row.line, dialect.failure(row, errors[0]) if errors else dialect.success(row, output, token_bytes))
 
 
 def _prepare(frontend: "Frontend", request: Request) -> "Generation | str":
     try:
         if request.messages is None:
             return frontend.prepare(request.prompt, request.params)
+        request.check_template_uses_tools(frontend.tokenizer)
         return frontend.prepare_chat(request.messages, request.params, request.template_options)
     except ValueError as error:
         return str(error)

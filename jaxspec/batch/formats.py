@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator
 from enum import StrEnum
 
+from jaxspec.batch.fields import INTEGER_FIELDS
 from jaxspec.batch.json_rows import read_json_array, read_json_lines
-from jaxspec.batch.rows import INTEGER_FIELDS, Row, filled_lines, text_problem
+from jaxspec.batch.rows import Row, filled_lines, text_problem
 from jaxspec.batch.source import Source
 from jaxspec.batch.table_rows import HEADER_WITHIN_LINES, find_header, read_csv, read_parquet
 

@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from jaxspec import checks
 from jaxspec.batch.answering import answer
-from jaxspec.batch.fingerprint import model_fingerprint
 from jaxspec.batch.formats import Format, detect_format
-from jaxspec.batch.journal import Journal, open_journal, sorting_path, state_path
+from jaxspec.batch.journal import Journal, sorting_path
 from jaxspec.batch.progress import Counts, Speed, progress_bar, say, say_on_terminal
-from jaxspec.batch.request import Defaults, Record, Request
+from jaxspec.batch.request import DEFAULT_MAX_TOKENS, Defaults, Record, Request
+from jaxspec.batch.resume import MODEL_FILES, OTHER_MODEL_FILES, lock_resume_file, model_fingerprint, resume_path
 from jaxspec.batch.source import Source, open_source, quoted
 from jaxspec.batch.tasks import Shard, Tasks
 from jaxspec.config import EngineConfig
@@ -24,6 +24,13 @@ from jaxspec.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
     from jaxspec.frontend import Frontend
+
+# An output with one of these suffixes would be opened by programs that cannot read JSON Lines.
+_OTHER_FORMAT_SUFFIXES = {
+    *(".csv", ".tsv", ".xls", ".xlsx", ".ods", ".parquet", ".pq", ".arrow", ".feather", ".avro", ".orc"),
+    *(".db", ".sqlite", ".pkl", ".pickle", ".xml", ".html", ".yaml", ".yml"),
+    *(".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip", ".tar"),
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,30 +59,32 @@ def run_job(job: Job) -> int:
     """Returns how many rows failed. Raises ValueError or OSError if the job cannot start or go on."""
     _check_ray(job)
     output = _checked_output(job)
+    _check_output_suffix(job, output)
     defaults = Defaults(job.sampling, job.engine.seed, job.chat)
     with open_source(job.input, job.encoding) as source:
         file_format = job.file_format or detect_format(source, job.column)
         tasks = Tasks(source, file_format, job.column, defaults, str(job.engine.model), job.shard)
-        with open_journal(output, _settings(job, source, file_format), job.overwrite) as journal:
+        with lock_resume_file(output, _settings(job, source, file_format)) as resume_file:
+            journal = Journal(output, resume_file, job.overwrite)
             total, runnable, last_line = _survey(tasks)
             journal.load(last_line)
-            notes = [f"{journal.rows:,} from an earlier run"] if journal.rows else []
-            if runnable and journal.rows < total:
+            notes = [f"{journal.num_rows:,} from an earlier run"] if journal.num_rows else []
+            if runnable and journal.num_rows < total:
                 say_on_terminal(
-                    f"{total:,} rows, {total - runnable:,} invalid, {journal.rows:,} done. Loading the model."
+                    f"{total:,} rows, {total - runnable:,} invalid, {journal.num_rows:,} done. Loading the model."
                 )
                 notes.append(_generate(job, tasks, journal, total))
             else:
                 with _saving(journal, job.output):
-                    for row, problem in tasks if journal.rows < total else ():
+                    for row, problem in tasks if journal.num_rows < total else ():
                         if row.line not in journal:
                             journal.append(row.line, tasks.dialect.failure(row, str(problem)))
 
-    counts = f"{total - journal.failed:,} of {total:,} rows succeeded, {journal.failed:,} failed"
+    counts = f"{total - journal.num_failed:,} of {total:,} rows succeeded, {journal.num_failed:,} failed"
     say("; ".join([f"{quoted(job.output)}: {counts}", *notes]))
     if journal.first_failure:
         say("First failure, on line {}: {}".format(*journal.first_failure))
-    return journal.failed
+    return journal.num_failed
 
 
 def _generate(job: Job, tasks: Tasks, journal: Journal, total: int) -> str:
@@ -86,17 +95,17 @@ def _generate(job: Job, tasks: Tasks, journal: Journal, total: int) -> str:
         if job.ray:
             from jaxspec.batch.cluster import start_workers  # Ray is an extra
 
-            workers = start_workers(job.engine, tasks.dialect, missing, total - journal.rows, job.ray_workers)
+            workers = start_workers(job.engine, tasks.dialect, missing, total - journal.num_rows, job.ray_workers)
             counters, save_all = stack.enter_context(workers)
         else:
             frontend = stack.enter_context(load_frontend(job.engine))
             counters, save_all = frontend.counters, partial(answer, frontend, tasks.dialect, missing)
         speed = Speed(counters)
-        with _saving(journal, job.output), progress_bar(speed, journal.rows, total) as show_progress:
+        with _saving(journal, job.output), progress_bar(speed, journal.num_rows, total) as show_progress:
 
             def save(line: int, record: Record) -> None:
                 journal.append(line, record)
-                show_progress(journal.rows)
+                show_progress(journal.num_rows)
 
             save_all(save)
             return str(speed)
@@ -128,9 +137,9 @@ def _saving(journal: Journal, output: Path) -> Iterator[None]:
             yield
         journal.finish()
     except OSError as error:
-        raise OSError(f"{error.strerror or error}. {journal.rows:,} {saved}") from error
+        raise OSError(f"{error.strerror or error}. {journal.num_rows:,} {saved}") from error
     except KeyboardInterrupt:
-        say(f"Interrupted. {journal.rows:,} {saved}")
+        say(f"Interrupted. {journal.num_rows:,} {saved}")
         raise
 
 
@@ -144,18 +153,35 @@ def _checked_output(job: Job) -> Path:
     if not os.access(output.parent, os.W_OK) or (output.exists() and not os.access(output, os.W_OK)):
         raise ValueError(f"no permission to write {name}, or in its folder")
     input_path = Path("/dev/stdin") if job.input == Path("-") else job.input
-    for path in (output, state_path(output), sorting_path(output)):
+    for path in (output, resume_path(output), sorting_path(output)):
         if path.exists() and input_path.exists() and path.samefile(input_path):
             raise ValueError(f"writing {name} would destroy the input; choose another output")
     return output
 
 
+def _check_output_suffix(job: Job, output: Path) -> None:
+    name, suffix = quoted(job.output), job.output.suffix.lower()
+    if suffix in _OTHER_FORMAT_SUFFIXES:
+        # Jobs of format version 1 could have any name, and must still resume.
+        if job.overwrite or not (output.exists() and resume_path(output).exists()):
+            raise ValueError(f"the output is JSON Lines, so it cannot be named {name}; use the suffix .jsonl")
+    elif suffix != ".json":  # Many tools write JSON Lines under this suffix, so it is allowed.
+        return
+    say(f"Despite its name, {name} holds JSON Lines: one object on each line.")
+
+
 def _settings(job: Job, source: Source, file_format: Format) -> dict[str, Any]:
     """Everything that can change a result. These names are part of the resume format."""
+    engine = job.engine.result_settings()
+    drafter = (engine["speculative_config"] or {}).get("model")  # This is None unless the drafter can change results.
     return {
-        **dataclasses.asdict(SamplingParams(**job.sampling)),
-        **job.engine.result_settings(),
-        "model_files": model_fingerprint(str(job.engine.model)),
+        **dataclasses.asdict(SamplingParams(**{"max_tokens": DEFAULT_MAX_TOKENS, **job.sampling})),
+        "openai_chat_max_tokens": job.sampling.get("max_tokens"),
+        **engine,
+        "model_files": model_fingerprint(job.engine.model),
+        "other_model_files": model_fingerprint(job.engine.model, OTHER_MODEL_FILES),
+        "tokenizer_files": model_fingerprint(job.engine.tokenizer, MODEL_FILES + OTHER_MODEL_FILES),
+        "drafter_files": model_fingerprint(drafter, MODEL_FILES + OTHER_MODEL_FILES),
         "input_sha256": source.digest(),
         "format": Format.CSV if file_format == Format.TSV else file_format,
         "column": job.column,

@@ -1,17 +1,32 @@
 """OpenAI's batch files, answered in OpenAI's output format."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from jaxspec import checks
-from jaxspec.batch.request import Defaults, Record, Request, passed_through, usage
-from jaxspec.batch.rows import PROMPT_FIELDS, Row
+from jaxspec.batch.fields import PROMPT_FIELDS, UNSUPPORTED_OPTIONS, check_options_are_off
+from jaxspec.batch.request import Defaults, Record, Request, TokenBytes, passed_through, usage
+from jaxspec.batch.rows import Row
 from jaxspec.outputs import CompletionOutput, Logprob, RequestOutput
+from jaxspec.sampling_params import MAX_LOGPROBS
 
 CHAT_URL = "/v1/chat/completions"
 COMPLETIONS_URL = "/v1/completions"
 _ENVELOPE = ("custom_id", "method", "url", "body")
-_WITHOUT_EFFECT = ("model", "user", "metadata", "store", "service_tier")
-_ONLY_VALUE = {"stream": False, "echo": False, "response_format": {"type": "text"}}
+# These fields cannot change a result at any value, so they are accepted and ignored.
+_WITHOUT_EFFECT = {
+    *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "stream_options"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "parallel_tool_calls"),
+    *("cache_salt", "priority", "request_id"),
+}
+# In a plain row, most of the added names could be the user's own data. In a request's body they are always options.
+_UNSUPPORTED = UNSUPPORTED_OPTIONS | {
+    "documents": (),
+    "modalities": (["text"],),
+    "stream": (False,),
+    "tools": (),  # OpenAI's format expects parsed `tool_calls` in the answer, and jaxspec returns only text.
+    "verbosity": ("medium",),
+}
 
 
 def is_openai_row(row: Row) -> bool:
@@ -32,29 +47,27 @@ class OpenAIDialect:
         if not isinstance(body, dict):
             checks.refuse("body", "an object", body)
         fields = {name: value for name, value in body.items() if name not in _WITHOUT_EFFECT and value is not None}
-        for name, only in _ONLY_VALUE.items():
-            if fields.pop(name, only) != only:
-                checks.refuse(name, f"left out or {only}", body[name])
-        if "max_completion_tokens" in fields:
-            fields["max_tokens"] = fields.pop("max_completion_tokens")
+        if url == CHAT_URL:
+            fields["logprobs"] = _num_alternatives(fields.get("logprobs", False), fields.pop("top_logprobs", 0))
+        # vLLM adds special tokens to a text prompt by default. For a conversation, the template writes them.
+        unsupported = _UNSUPPORTED | {"add_special_tokens": (url == COMPLETIONS_URL,)}
+        check_options_are_off(fields, unsupported)
+        fields = {name: value for name, value in fields.items() if name not in unsupported}
         if "prompt_logprobs" in fields:
             raise ValueError("OpenAI's output format has no place for prompt_logprobs")
         if (needed := "messages" if url == CHAT_URL else "prompt") not in fields:
             raise ValueError(f"the body of a request to {url} must have {needed}")
-        if url == CHAT_URL:
-            alternatives = fields.pop("top_logprobs", 0)
-            fields["logprobs"] = alternatives if checks.boolean("logprobs", fields.get("logprobs", False)) else None
-        elif isinstance(fields["prompt"], list):
-            fields["prompt_token_ids"] = fields.pop("prompt")
+        if url == CHAT_URL:  # As in OpenAI's API, only the model's context limits a chat answer by default.
+            return self.defaults.request(fields, row.number, max_tokens=None)
         return self.defaults.request(fields, row.number)
 
-    def success(self, row: Row, output: RequestOutput) -> Record:
+    def success(self, row: Row, output: RequestOutput, token_bytes: TokenBytes) -> Record:
         is_chat = row.fields["url"] == CHAT_URL
         alternatives = row.fields["body"].get("top_logprobs") or 0
         choices = [
             {
                 "index": sample.index,
-                **(_chat_content(sample, alternatives) if is_chat else _text_content(sample)),
+                **(_chat_content(sample, alternatives, token_bytes) if is_chat else _text_content(sample)),
                 "finish_reason": sample.finish_reason,
                 "stop_reason": sample.stop_reason,
             }
@@ -74,6 +87,16 @@ class OpenAIDialect:
         return _record(row, 400, None, {"code": "invalid_request", "message": message})
 
 
+def _num_alternatives(logprobs: Any, top_logprobs: Any) -> int | None:
+    """Translates a chat request's two fields into the `logprobs` of `SamplingParams`."""
+    count = checks.integer("top_logprobs", top_logprobs, 0, MAX_LOGPROBS)
+    if checks.boolean("logprobs", logprobs):
+        return count
+    if count:
+        raise ValueError("top_logprobs needs logprobs to be true")
+    return None
+
+
 def _record(row: Row, status_code: int, body: Record | None, error: Record | None) -> Record:
     record = {
         "id": f"batch_req_{row.number}",
@@ -84,20 +107,18 @@ def _record(row: Row, status_code: int, body: Record | None, error: Record | Non
     return record | passed_through(row, used=_ENVELOPE, reserved={"line", *record})
 
 
-def _chat_content(sample: CompletionOutput, alternatives: int) -> Record:
+def _chat_content(sample: CompletionOutput, alternatives: int, token_bytes: TokenBytes) -> Record:
+    def entry(token_id: int, token: Logprob) -> Record:
+        return {"token": token.decoded_token or "", "logprob": token.logprob, "bytes": list(token_bytes(token_id))}
+
     content: Record = {"message": {"role": "assistant", "content": sample.text}, "logprobs": None}
     if sample.logprobs is not None:
         tokens = []
         for token_id, candidates in zip(sample.token_ids, sample.logprobs, strict=True):
-            likeliest = sorted(candidates.values(), key=lambda candidate: candidate.rank)[:alternatives]
-            tokens.append({**_chat_token(candidates[token_id]), "top_logprobs": list(map(_chat_token, likeliest))})
+            likeliest = [entry(*candidate) for candidate in _by_rank(candidates)[:alternatives]]
+            tokens.append({**entry(token_id, candidates[token_id]), "top_logprobs": likeliest})
         content["logprobs"] = {"content": tokens}
     return content
-
-
-def _chat_token(token: Logprob) -> Record:
-    text = token.decoded_token or ""
-    return {"token": text, "logprob": token.logprob, "bytes": list(text.encode())}
 
 
 def _text_content(sample: CompletionOutput) -> Record:
@@ -107,9 +128,19 @@ def _text_content(sample: CompletionOutput) -> Record:
         content["logprobs"] = {
             "tokens": [token.decoded_token for token in chosen],
             "token_logprobs": [token.logprob for token in chosen],
-            "top_logprobs": [
-                {token.decoded_token or "": token.logprob for token in candidates.values()}
-                for candidates in sample.logprobs
-            ],
+            "top_logprobs": [_logprobs_by_text(candidates) for candidates in sample.logprobs],
         }
     return content
+
+
+def _logprobs_by_text(candidates: dict[int, Logprob]) -> dict[str, float]:
+    """Two tokens can have the same text. The less likely one is then named `token_id:N`, so that both are kept."""
+    logprobs: dict[str, float] = {}
+    for token_id, token in _by_rank(candidates):
+        text = token.decoded_token
+        logprobs[f"token_id:{token_id}" if text is None or text in logprobs else text] = token.logprob
+    return logprobs
+
+
+def _by_rank(candidates: dict[int, Logprob]) -> list[tuple[int, Logprob]]:
+    return sorted(candidates.items(), key=lambda candidate: candidate[1].rank)

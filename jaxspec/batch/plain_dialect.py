@@ -3,13 +3,11 @@
 import reprlib
 from dataclasses import dataclass
 
-from jaxspec.batch.request import Defaults, Record, Request, passed_through, usage
-from jaxspec.batch.rows import PROMPT_FIELDS, SAMPLING_FIELDS, Row
+from jaxspec.batch.fields import OPTION_FIELDS, PROMPT_FIELDS, UNSUPPORTED_OPTIONS, check_options_are_off
+from jaxspec.batch.request import Defaults, Record, Request, TokenBytes, passed_through, usage
+from jaxspec.batch.rows import Row
 from jaxspec.outputs import CompletionOutput, RequestOutput
 
-# Options of vLLM and OpenAI that would change the text. Passing them through would be ignoring them.
-_UNSUPPORTED = ("bad_words", "structured_outputs", "response_format", "max_completion_tokens")
-_OPTIONS = {*SAMPLING_FIELDS, "chat_template_kwargs", *_UNSUPPORTED}
 _RESULT_FIELDS = {"line", "text", "finish_reason", "usage", "error", "choices", "token_ids"}
 
 
@@ -26,12 +24,14 @@ class PlainDialect:
                 raise ValueError("the prompt is empty")
             found = f"the row has no {self.column or 'prompt'!r} field, only {reprlib.repr(list(row.fields))}"
             raise ValueError(f"{found}; name the prompts' field with --column")
-        options = {name: value for name, value in row.fields.items() if name in _OPTIONS and name not in prompts}
+        others = {name: value for name, value in row.fields.items() if name not in prompts}
+        check_options_are_off(others, UNSUPPORTED_OPTIONS)
+        options = {name: value for name, value in others.items() if name in OPTION_FIELDS or name == "tools"}
         if self.column:
             prompts = {"prompt": prompts[self.column]}
         return self.defaults.request(options | prompts, row.number)
 
-    def success(self, row: Row, output: RequestOutput) -> Record:
+    def success(self, row: Row, output: RequestOutput, token_bytes: TokenBytes) -> Record:
         choices = [_choice(sample) for sample in output.outputs]
         result = {**choices[0], "usage": usage(output)}
         if len(choices) > 1:
@@ -51,7 +51,7 @@ class PlainDialect:
         given_id = row.fields.get("id")
         # An unreadable row may have had an id, and its number could be another row's id.
         row_id = row.number if given_id is None and not row.error else given_id
-        others = passed_through(row, used={"id", *_OPTIONS, *self._prompt_fields}, reserved=_RESULT_FIELDS)
+        others = passed_through(row, used={"id", *OPTION_FIELDS, *self._prompt_fields}, reserved=_RESULT_FIELDS)
         return {"id": row_id, **result, **others}
 
 

@@ -12,10 +12,11 @@ from ray.data.block import BlockAccessor
 
 from jaxspec import checks
 from jaxspec.batch.answering import answer
+from jaxspec.batch.fields import SAMPLING_FIELDS
 from jaxspec.batch.formats import restore_integers
 from jaxspec.batch.plain_dialect import PlainDialect
 from jaxspec.batch.request import Defaults, Record, free_name, row_seed
-from jaxspec.batch.rows import SAMPLING_FIELDS, Row
+from jaxspec.batch.rows import Row
 from jaxspec.batch.tasks import Task
 from jaxspec.config import EngineConfig
 from jaxspec.frontend import Frontend

@@ -1,19 +1,23 @@
 """What a row asks of the model, checked as far as it can be without the model."""
 
 import hashlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from jaxspec import checks
-from jaxspec.batch.rows import SAMPLING_FIELDS, Row
+from jaxspec.batch.fields import SAMPLING_FIELDS
+from jaxspec.batch.rows import Row
 from jaxspec.outputs import RequestOutput
 from jaxspec.sampling_params import SamplingParams
 
-Record = dict[str, Any]
+if TYPE_CHECKING:
+    from jaxspec.text.tokenizer import Tokenizer
 
-# Arguments of the chat call itself, which a row must not reach.
-_NOT_TEMPLATE_VARIABLES = {"self", "messages", "conversation", "params", "streams", "chat_template"}
+Record = dict[str, Any]
+TokenBytes = Callable[[int], bytes]  # Returns the UTF-8 bytes of a token id.
+
+DEFAULT_MAX_TOKENS = 256
 
 
 @dataclass
@@ -23,6 +27,18 @@ class Request:
     template_options: dict[str, Any]
     params: SamplingParams
 
+    def check_template_uses_tools(self, tokenizer: "Tokenizer") -> None:
+        """Raises ValueError if the request has tools and the chat template leaves them out of the prompt."""
+        if not self.template_options.get("tools"):
+            return
+        prompt = tokenizer.render_chat(self.messages, self.template_options)
+        try:
+            prompt_without_tools = tokenizer.render_chat(self.messages, self.template_options | {"tools": None})
+        except ValueError:  # A template that fails without tools does use them.
+            return
+        if prompt == prompt_without_tools:
+            raise ValueError("the model's chat template ignores tools, so the model would not see them")
+
 
 class Dialect(Protocol):
     """A way to spell requests and their results."""
@@ -30,7 +46,7 @@ class Dialect(Protocol):
     id_field: str
 
     def request(self, row: Row) -> Request: ...
-    def success(self, row: Row, output: RequestOutput) -> Record: ...
+    def success(self, row: Row, output: RequestOutput, token_bytes: TokenBytes) -> Record: ...
     def failure(self, row: Row, message: str) -> Record: ...
 
 
@@ -42,16 +58,25 @@ class Defaults:
     seed: int | None = None
     chat: bool = False  # send a plain prompt as a user's message
 
-    def request(self, fields: Mapping[str, Any], row_number: int) -> Request:
-        """`fields` holds one kind of prompt, and options. A null is the same as a missing field."""
+    def request(
+        self, fields: Mapping[str, Any], row_number: int, max_tokens: int | None = DEFAULT_MAX_TOKENS
+    ) -> Request:
+        """Builds the request from a row's prompt and options. A null is the same as a missing field.
+
+        `max_tokens` applies if neither the row nor the command line sets a limit.
+        """
         options = {name: value for name, value in fields.items() if value is not None}
         text, messages, ids = (options.pop(name, None) for name in ("prompt", "messages", "prompt_token_ids"))
         if [text, messages, ids].count(None) != 2:
             raise ValueError("the row must have exactly one of prompt, messages and prompt_token_ids")
-        template_options = _template_options(options.pop("chat_template_kwargs", {}))
+        if isinstance(text, list):
+            text, ids = _read_prompt_list(text)
+        template_options = _template_options(options.pop("chat_template_kwargs", {}), options.pop("tools", None))
+        if template_options and messages is None and (ids is not None or not self.chat):
+            name = "tools" if "tools" in template_options else "chat_template_kwargs"
+            raise ValueError(f"only a chat template can use {name}; give the row messages, or a prompt with --chat")
 
-        checks.known_names("a request", options, SAMPLING_FIELDS)
-        params = SamplingParams(**{**self.sampling, **options})
+        params = SamplingParams(**{"max_tokens": max_tokens, **self.sampling, **_sampling_options(options)})
         if params.seed is None and self.seed is not None:
             params.seed = row_seed(self.seed, row_number)
 
@@ -69,11 +94,38 @@ class Defaults:
         return Request(text, None, {}, params)
 
 
-def _template_options(options: Any) -> dict[str, Any]:
-    if not isinstance(options, dict):
-        checks.refuse("chat_template_kwargs", "an object", options)
-    if taken := options.keys() & _NOT_TEMPLATE_VARIABLES:
-        raise ValueError(f"chat_template_kwargs cannot set {min(taken)!r}")
+def _read_prompt_list(items: list[Any]) -> tuple[Any, Any]:
+    """Returns the text and the token ids, one of them None, of a list of ids or a list that holds one prompt."""
+    if not items or not isinstance(items[0], int | str | list):
+        checks.refuse("prompt", "a string or a list of token ids", items)
+    if isinstance(items[0], int):
+        return None, items
+    if len(items) > 1:
+        raise ValueError(f"prompt holds {len(items)} prompts; give each a row of its own")
+    return (items[0], None) if isinstance(items[0], str) else (None, items[0])
+
+
+def _template_options(variables: Any, tools: Any) -> dict[str, Any]:
+    if not isinstance(variables, dict):
+        checks.refuse("chat_template_kwargs", "an object", variables)
+    if "chat_template" in variables:  # A template is a program or a file's path, and a row of data may choose neither.
+        raise ValueError("chat_template_kwargs cannot set 'chat_template'")
+    return {**variables, "tools": tools} if tools else variables
+
+
+def _sampling_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the options as `SamplingParams` takes them, translating those that are in OpenAI's form."""
+    options = dict(options)
+    if "max_completion_tokens" in options:
+        options["max_tokens"] = checks.integer("max_completion_tokens", options.pop("max_completion_tokens"), 1)
+    if options.get("logprobs") is False:
+        options["logprobs"] = None
+    if isinstance(prediction := options.get("prediction"), dict):
+        content = prediction.get("content")
+        if isinstance(content, list) and all(isinstance(part, dict) for part in content):
+            content = "".join(checks.text("each part of prediction.content", part.get("text")) for part in content)
+        options["prediction"] = checks.text("prediction.content", content)
+    checks.known_names("a request", options, SAMPLING_FIELDS)
     return options
 
 

@@ -1,18 +1,12 @@
 """What every reader yields, and the field names that mean something to the job."""
 
-import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, TextIO
 
 from jaxspec.batch.source import UNDECODABLE
-from jaxspec.sampling_params import SamplingParams
 
 MAX_ROW_CHARACTERS = 8_000_000
-
-PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
-SAMPLING_FIELDS = tuple(option.name for option in dataclasses.fields(SamplingParams))
-INTEGER_FIELDS = ("n", "top_k", "seed", "min_tokens", "max_tokens", "logprobs", "prompt_logprobs")
 
 
 @dataclass

@@ -9,14 +9,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO, TextIO
 
+from jaxspec.batch.fields import INTEGER_FIELDS, OPTION_FIELDS, PROMPT_FIELDS, UNSUPPORTED_OPTIONS
 from jaxspec.batch.json_rows import parse_json
-from jaxspec.batch.rows import INTEGER_FIELDS, MAX_ROW_CHARACTERS, PROMPT_FIELDS, SAMPLING_FIELDS, Row, text_problem
+from jaxspec.batch.rows import MAX_ROW_CHARACTERS, Row, text_problem
 from jaxspec.batch.source import UNDECODABLE
 
 HEADER_WITHIN_LINES = 20
 DELIMITERS = ",\t;|"
 NO_DELIMITER = "\udcfe"  # a lone surrogate, which no text holds
-_TYPED_FIELDS = {"messages", "prompt_token_ids", "chat_template_kwargs", *SAMPLING_FIELDS} - {"prediction"}
+_TYPED_FIELDS = {"messages", "prompt_token_ids", "tools", *OPTION_FIELDS, *UNSUPPORTED_OPTIONS} - {"prediction"}
 
 # Past the row limit, so that a long cell fails its row alone; finite, so that a stray quote cannot fill the memory.
 csv.field_size_limit(max(csv.field_size_limit(), 8 * MAX_ROW_CHARACTERS))

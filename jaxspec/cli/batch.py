@@ -34,7 +34,13 @@ def batch(
     ray_workers: Annotated[
         int | None, Option(help="Copies of the model; by default as many as the GPUs hold, or one on each machine.")
     ] = None,
-    max_tokens: Annotated[int, Option(help="The most tokens to generate.", rich_help_panel=SAMPLING)] = 256,
+    max_tokens: Annotated[
+        int | None,
+        Option(
+            help="The most tokens to generate; by default 256, and no limit for OpenAI chat requests.",
+            rich_help_panel=SAMPLING,
+        ),
+    ] = None,
     temperature: Annotated[float, Option(help="0 is greedy.", rich_help_panel=SAMPLING)] = 1.0,
     top_p: Annotated[float, Option(help="Keep this much of the probability.", rich_help_panel=SAMPLING)] = 1.0,
     top_k: Annotated[int, Option(help="Keep this many tokens; 0 keeps all.", rich_help_panel=SAMPLING)] = 0,
@@ -73,7 +79,7 @@ def batch(
         input=input_file,
         output=output_file,
         engine=engine,
-        sampling=sampling,
+        sampling={name: value for name, value in sampling.items() if value is not None},
         chat=chat,
         file_format=file_format,
         column=column or None,

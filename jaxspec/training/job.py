@@ -10,8 +10,8 @@ from rich.console import Console
 from rich.progress import Progress
 
 from jaxspec import checks
-from jaxspec.batch.fingerprint import model_fingerprint
 from jaxspec.batch.progress import say
+from jaxspec.batch.resume import model_fingerprint
 from jaxspec.config import EngineConfig
 from jaxspec.engine.build import start_jax
 from jaxspec.loading.checkpoint import Checkpoint, load_weights, open_checkpoint

@@ -28,7 +28,7 @@ class FakeGeneration:
         """Echoes the prompt and the seed, so that a test can see what the model was given."""
         if self.prompt == NOT_FINITE.encode():
             return CompletionOutput(index, "", [], None, None, "error", "the logits were not finite")
-        ids = [7] * min(self.params.max_tokens, 3)
+        ids = [7] * min(self.params.max_tokens or 3, 3)
         logprobs = [{7: Logprob(-2.0, 2, "b"), 5: Logprob(-1.0, 1, "a")} for _ in ids] if self.params.logprobs else None
         text = f"{self.prompt.decode()}|{self.params.seed}"
         return CompletionOutput(index, text, ids, None, logprobs, "length", None)
@@ -37,6 +37,7 @@ class FakeGeneration:
 class FakeFrontend:
     def __init__(self):
         self.counters = SimpleNamespace(generated_tokens=0, rounds=0, accepted_drafts=0)
+        self.tokenizer = SimpleNamespace(token_bytes={5: b"a", 7: b"b"}.get)
         self.loads = 0
         self.prepared = []
         self.on_finish = lambda: None

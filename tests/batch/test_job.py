@@ -3,8 +3,10 @@ import datetime
 import json
 import os
 import pty
+import shutil
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pyarrow
 import pyarrow.parquet
@@ -12,10 +14,16 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from jaxspec.batch.rows import PROMPT_FIELDS, SAMPLING_FIELDS
+from jaxspec.batch.fields import PROMPT_FIELDS, SAMPLING_FIELDS
+from jaxspec.batch.openai_dialect import OpenAIDialect
+from jaxspec.batch.request import Defaults
+from jaxspec.batch.rows import Row
+from jaxspec.outputs import CompletionOutput, Logprob
+from jaxspec.text.tokenizer import Tokenizer
 from tests.batch.fake_frontend import NOT_FINITE, SLOTS
 
 HELLO = [{"role": "user", "content": "Hi"}]
+TOOLS = [{"type": "function", "function": {"name": "tide"}}]
 
 
 def openai_row(custom_id, url="/v1/chat/completions", **body):
@@ -87,7 +95,12 @@ def test_parquet_values_pass_through_as_json(batch):
         ({"question": "a"}, "--column"),
         ({"prompt": "a", "messages": HELLO}, "exactly one"),
         ({"messages": "Hi"}, "messages must be"),
-        ({"messages": HELLO, "chat_template_kwargs": {"messages": []}}, "cannot set 'messages'"),
+        ({"messages": HELLO, "chat_template_kwargs": {"chat_template": "x"}}, "cannot set 'chat_template'"),
+        ({"prompt": "a", "chat_template_kwargs": {"mood": "calm"}}, "only a chat template can use"),
+        ({"prompt": "a", "tools": TOOLS}, "only a chat template can use tools"),
+        ({"prompt": ["a", "b"]}, "holds 2 prompts"),
+        ({"prompt": HELLO}, "prompt must be a string or a list of token ids"),
+        ({"prompt": "a", "prediction": {"type": "content"}}, "prediction.content must be"),
         ({"prompt_token_ids": []}, "prompt_token_ids must be"),
         ({"prompt_token_ids": [999]}, "from 0 to 127"),
         ({"prompt": "x" * 999}, "too long"),
@@ -152,6 +165,9 @@ def test_openai_files_are_answered_in_openais_format(batch):
         (openai_row("b", messages=HELLO, stream=True), "stream must be"),
         (openai_row("b", messages=HELLO, tools=[{}]), "does not support 'tools'"),
         (openai_row("b", messages=HELLO, cls=1), "does not support 'cls'"),
+        (openai_row("b", messages=HELLO, top_logprobs=2), "top_logprobs needs logprobs"),
+        (openai_row("b", messages=HELLO, modalities=["audio"]), "does not support 'modalities'"),
+        (openai_row("b", messages=HELLO, add_special_tokens=True), "does not support 'add_special_tokens'"),
         (openai_row("b", prompt="a"), "must have messages"),
         (openai_row("a", messages=HELLO), "custom_id 'a' repeats"),
         (openai_row(None, messages=HELLO), "custom_id must be"),
@@ -162,6 +178,91 @@ def test_an_unsupported_openai_request_fails_alone(batch, row, cause):
     assert batch.run() == 1
     good, bad = batch.records()
     assert good["error"] is None and cause in bad["error"]["message"]
+
+
+@pytest.mark.parametrize("is_openai", [False, True])
+@pytest.mark.parametrize(
+    ("name", "on", "off"),
+    [
+        ("guided_json", {"type": "object"}, None),
+        ("guided_json", {}, ""),
+        ("guided_choice", ["yes", "no"], []),
+        ("response_format", {"type": "json_object"}, {"type": "text"}),
+        ("tool_choice", "required", "none"),
+        ("functions", [{"name": "tide"}], []),
+        ("best_of", 3, 1),
+        ("use_beam_search", True, False),
+        ("continue_final_message", True, False),
+        ("sampling_params", {"temperature": 0}, {}),
+        ("do_sample", False, True),
+    ],
+)
+def test_an_unsupported_option_fails_the_row_unless_it_is_off(batch, is_openai, name, on, off):
+    rows = [{"messages": HELLO, name: value} for value in (on, off)]
+    batch.write([openai_row(str(index), **row) for index, row in enumerate(rows)] if is_openai else rows)
+    assert batch.run() == 1
+    asked, not_asked = batch.records()
+    assert f"does not support '{name}'" in str(asked["error"]) and not not_asked.get("error")
+
+
+def test_a_table_cell_can_turn_an_unsupported_option_off(batch):
+    batch.input.write_text("prompt,Use Beam Search,best_of,tools,stream\na,FALSE,1,,east\nb,TRUE,,,west\n")
+    assert batch.run("--format", "csv") == 1
+    off, on = batch.records()
+    assert (off["text"], off["stream"]) == ("a|None", "east") and "use_beam_search" in on["error"]
+
+
+def test_openai_fields_that_cannot_change_a_result_are_accepted(batch, frontend):
+    fields = {"prompt_cache_key": "k", "safety_identifier": "s", "parallel_tool_calls": False, "tools": []}
+    fields |= {"modalities": ["text"], "n": 2, "best_of": 2, "logprobs": False, "top_logprobs": 0}
+    parts = [{"type": "text", "text": "go "}, {"type": "text", "text": "on"}]
+    batch.write(
+        openai_row(str(content), messages=HELLO, prediction={"type": "content", "content": content}, **fields)
+        for content in ("go on", parts)
+    )
+    assert batch.run() == 0
+    assert [each.params.prediction for each in frontend.prepared] == ["go on", "go on"]
+
+
+def test_a_prompt_may_be_a_list_of_ids_or_a_list_of_one_prompt(batch, frontend):
+    prompts = ["Hi", ["Hi"], [72, 105], [[72, 105]]]
+    batch.write(openai_row(str(prompt), "/v1/completions", prompt=prompt) for prompt in prompts)
+    assert batch.run() == 0
+    batch.write({"prompt": prompt} for prompt in prompts)
+    assert batch.run("--overwrite") == 0
+    assert [each.prompt for each in frontend.prepared] == [b"Hi"] * 8
+
+
+@pytest.mark.parametrize(("flags", "chat", "others"), [([], None, 256), (["--max-tokens", "256"], 256, 256)])
+def test_only_openai_chat_requests_have_no_default_limit(batch, frontend, flags, chat, others):
+    batch.write([openai_row("a", messages=HELLO), openai_row("b", "/v1/completions", prompt="a")])
+    assert batch.run(*flags) == 0
+    batch.write([{"messages": HELLO}, {"messages": HELLO, "max_completion_tokens": 9}])
+    assert batch.run(*flags, "--overwrite") == 0
+    assert [each.params.max_tokens for each in frontend.prepared] == [chat, others, others, 9]
+
+
+def test_alternatives_with_the_same_text_are_all_kept():
+    candidates = {9: Logprob(-3.0, 2, "A"), 4: Logprob(-1.0, 1, "A")}
+    sample = CompletionOutput(0, "A", [9], -3.0, [candidates], "length", None)
+    row = Row(1, openai_row("a", "/v1/completions"))
+    record = OpenAIDialect(Defaults({}), "m").success(row, Mock(outputs=[sample], prompt_token_ids=[1]), Mock())
+    assert record["response"]["body"]["choices"][0]["logprobs"]["top_logprobs"] == [{"A": -1.0, "token_id:9": -3.0}]
+
+
+def test_an_output_named_json_is_written_with_a_notice(batch):
+    batch.write_prompts(2)
+    batch.output = batch.output.with_suffix(".json")
+    assert batch.run() == 0
+    assert "holds JSON Lines" in batch.message and len(batch.records()) == 2
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.TSV", "out.parquet", "out.xlsx", "out.jsonl.gz"])
+def test_an_output_named_for_another_format_is_refused(batch, frontend, name):
+    batch.write_prompts(1)
+    batch.output = batch.output.with_name(name)
+    assert batch.run() == 2 and "use the suffix .jsonl" in batch.message
+    assert frontend.loads == 0 and list(batch.input.parent.iterdir()) == [batch.input]
 
 
 def test_rows_stream_in_and_results_are_appended_as_they_finish(batch, frontend):
@@ -263,3 +364,24 @@ def test_the_real_engine_gives_what_generate_gives(workspace, tiny_model):
         assert prompt["text"] == llm.generate("Hi", params)[0].outputs[0].text
         assert chat["text"] == llm.chat(HELLO, params)[0].outputs[0].text
     assert "1000000" in out_of_range["error"] and "role" in no_role["error"]
+
+
+def test_a_token_that_is_part_of_a_character_reports_its_own_bytes(workspace, tiny_model):
+    first_byte = Tokenizer.from_folder(tiny_model).encode("é", add_special_tokens=False)[0]
+    workspace.model = tiny_model
+    workspace.write([openai_row("a", messages=HELLO, logprobs=True, allowed_token_ids=[first_byte], max_tokens=1)])
+    assert workspace.run("--dtype", "float32") == 0
+    [token] = workspace.records()[0]["response"]["body"]["choices"][0]["logprobs"]["content"]
+    assert token["bytes"] == [0xC3]
+
+
+def test_tools_reach_the_chat_template_or_fail_the_row(workspace, tiny_model, tmp_path):
+    workspace.model = shutil.copytree(tiny_model, tmp_path / "model")
+    template = "{{ tools[0].function.name if tools and params }}{{ messages[0].content }}"
+    (workspace.model / "chat_template.jinja").write_text(template)
+    row = {"messages": HELLO, "tools": TOOLS}
+    workspace.write([row | {"chat_template_kwargs": {"params": True}}, row, row | {"tools": []}])
+    assert workspace.run("--dtype", "float32", "--max-tokens", "1") == 1
+    used, ignored, off = workspace.records()
+    assert (used["usage"]["prompt_tokens"], off["usage"]["prompt_tokens"]) == (len("tideHi"), len("Hi"))
+    assert "ignores tools" in ignored["error"]

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 from jaxspec import SamplingParams
-from jaxspec.batch.journal import state_path
+from jaxspec.batch.resume import resume_path
 from tests.local_ray import local_ray
 
 pytestmark = pytest.mark.slow
@@ -84,7 +84,7 @@ def test_a_job_begun_without_ray_resumes_on_it(job, real_command, monkeypatch):
     expected = write_and_answer_without_ray(job, 40)
     command = [*real_command, *job.arguments(*FLAGS, "--ray")]
     job.output.write_bytes(expected[: len(expected) // 2])
-    state_path(job.output).write_bytes(state_path(job.output.with_name("out.jsonl")).read_bytes())
+    resume_path(job.output).write_bytes(resume_path(job.output.with_name("out.jsonl")).read_bytes())
     kept = job.output.read_bytes().count(b"\n")
     resumed = subprocess.run(command, capture_output=True, text=True)
     assert (resumed.returncode, resumed.stdout, job.output.read_bytes()) == (1, "", expected)

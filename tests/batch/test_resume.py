@@ -11,8 +11,8 @@ from unittest import mock
 import pytest
 
 from jaxspec.batch import job
-from jaxspec.batch.fingerprint import model_fingerprint
-from jaxspec.batch.journal import sorting_path, state_path
+from jaxspec.batch.journal import sorting_path
+from jaxspec.batch.resume import model_fingerprint, resume_path
 
 SEED = ("--seed", "3")
 
@@ -89,6 +89,7 @@ def test_a_finished_job_keeps_its_file_and_its_exit_status(batch, frontend):
         (["--quantization", "fp8"], "quantization was None"),
         (["--batch-invariant"], "batch_invariant was False"),
         (["--chat"], "chat was False"),
+        (["--max-tokens", "256"], "openai_chat_max_tokens was None"),
         (["--shard", "0/2"], "shard was '0/1'"),
     ],
 )
@@ -126,6 +127,71 @@ def test_other_weights_in_the_same_folder_are_refused(batch, frontend, tmp_path)
     assert batch.run(*SEED) == 2 and "model_files" in batch.message
 
 
+@pytest.mark.parametrize(
+    ("flag", "name", "setting"),
+    [
+        ("--model", "jaxspec.json", "other_model_files"),
+        ("--model", "weights/d/0123", "other_model_files"),
+        ("--model", "chat_template.json", "other_model_files"),
+        ("--tokenizer", "tokenizer.json", "tokenizer_files"),
+        ("--speculative-config", "jaxspec.json", "drafter_files"),
+    ],
+)
+def test_a_changed_file_of_a_local_model_is_refused(batch, frontend, tmp_path, flag, name, setting):
+    folder = tmp_path / "model"
+    (folder / name).parent.mkdir(parents=True)
+    (folder / name).write_text("before")
+    drafter = json.dumps({"method": "draft_model", "model": str(folder), "rejection_sample_method": "standard"})
+    flags = flag, drafter if flag == "--speculative-config" else str(folder)
+    batch.write_prompts(9)
+    interrupt(batch, frontend, 2, *flags)
+    (folder / name).write_text("after!")
+    assert batch.run(*SEED, *flags) == 2 and f"{setting} was" in batch.message
+    (folder / name).write_text("before")
+    assert batch.run(*SEED, *flags) == 0
+
+
+def replace_with_a_copy(path):
+    shutil.copy(path, path.with_name("copy")).replace(path)
+
+
+CHANGES = {
+    "deleted": Path.unlink,
+    "emptied": lambda path: path.write_bytes(b""),
+    "cut": lambda path: path.write_bytes(path.read_bytes()[:-9]),
+    "line removed": lambda path: path.write_bytes(path.read_bytes().partition(b"\n")[2]),
+    "replaced": replace_with_a_copy,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("rows_done", [5, 19])
+def test_an_output_changed_during_the_job_stops_it_and_it_resumes(batch, frontend, uninterrupted, change, rows_done):
+    frontend.on_finish = lambda: len(batch.records()) == rows_done and CHANGES[change](batch.output)
+    assert batch.run(*SEED, "--overwrite") == 2 and "another program changed or deleted" in batch.message
+    frontend.on_finish = lambda: None
+    assert batch.run(*SEED) == 0
+    assert batch.output.read_bytes() == uninterrupted
+
+
+@pytest.mark.parametrize("needs_sorting", [False, True])
+def test_an_edit_that_keeps_the_size_of_the_output_is_noticed(batch, frontend, needs_sorting):
+    batch.write(["broken", *[{"prompt": "a"}] * (9 if needs_sorting else 1)])
+    frontend.on_finish = lambda: batch.output.write_bytes(batch.output.read_bytes().replace(b"JSON", b"json"))
+    assert batch.run() == 2 and "another program changed" in batch.message
+
+
+@pytest.mark.parametrize("content", [b"", b"precious\n" * 999], ids=["shorter", "longer"])
+def test_an_output_changed_while_the_model_loads_is_left_alone(batch, frontend, uninterrupted, content):
+    def load(config):
+        batch.output.write_bytes(content)
+        return frontend.load(config)
+
+    with mock.patch.object(job, "load_frontend", load):
+        assert batch.run(*SEED) == 2
+    assert "another program changed" in batch.message and batch.output.read_bytes() == content
+
+
 @pytest.mark.parametrize("flags", [[], ["--overwrite"]])
 def test_a_second_job_is_refused_beside_a_running_one(batch, frontend, flags):
     batch.write_prompts(2)
@@ -141,7 +207,7 @@ def test_someone_elses_file_is_replaced_only_on_request_and_once_the_model_loads
     assert batch.run() == 2 and "--overwrite" in batch.message
     with mock.patch.object(job, "load_frontend", side_effect=ValueError("no such model")):
         assert batch.run("--overwrite") == 2
-    assert batch.output.read_text() == "precious" and not state_path(batch.output).exists()
+    assert batch.output.read_text() == "precious" and not resume_path(batch.output).exists()
     assert batch.run("--overwrite") == 0 and len(batch.records()) == 1
 
 
@@ -163,18 +229,31 @@ def test_a_foreign_line_in_the_output_is_named_and_kept(batch, uninterrupted, li
 
 
 def test_a_newer_format_is_refused(batch, uninterrupted):
-    state_path(batch.output).write_text('{"version": 2}')
+    resume_path(batch.output).write_text('{"version": 3}')
     assert batch.run(*SEED) == 2 and "newer jaxspec" in batch.message
 
 
 def test_a_job_of_format_version_1_resumes(batch, frontend, tmp_path):
     """The sample stands for users' unfinished jobs: never regenerate it."""
     shutil.copytree(Path(__file__).with_name("version_1"), tmp_path, dirs_exist_ok=True)
-    assert json.loads(state_path(batch.output).read_text())["version"] == 1
+    assert json.loads(resume_path(batch.output).read_text())["version"] == 1
     assert batch.run(*SEED, "--quantization", "fp8") == 2 and "quantization was None" in batch.message
     assert batch.run(*SEED) == 1
     assert batch.output.read_bytes() == (tmp_path / "finished.jsonl").read_bytes()
     assert len(frontend.prepared) == 3
+
+
+def test_a_job_of_format_version_1_resumes_with_a_native_model_and_an_output_named_csv(batch, tmp_path):
+    shutil.copytree(Path(__file__).with_name("version_1"), tmp_path, dirs_exist_ok=True)
+    batch.model = tmp_path / "model"
+    batch.model.mkdir()
+    (batch.model / "jaxspec.json").write_text("{}")
+    state = json.loads(resume_path(batch.output).read_text())
+    state["settings"] |= {"model": str(batch.model), "model_files": "e3b0c44298fc1c14"}  # The hash of no files.
+    batch.output = batch.output.rename(tmp_path / "out.csv")
+    resume_path(batch.output).write_text(json.dumps(state))
+    assert batch.run(*SEED) == 1 and "holds JSON Lines" in batch.message
+    assert batch.output.read_bytes() == (tmp_path / "finished.jsonl").read_bytes()
 
 
 def kill_at_random_points(workspace, command, *flags):

@@ -1,0 +1,85 @@
+"""The field names that have a meaning in a row, including the options that jaxspec does not support."""
+
+import dataclasses
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from jaxspec.sampling_params import SamplingParams
+
+PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
+SAMPLING_FIELDS = tuple(option.name for option in dataclasses.fields(SamplingParams))
+OPTION_FIELDS = (*SAMPLING_FIELDS, "max_completion_tokens", "chat_template_kwargs")
+INTEGER_FIELDS = (
+    *("n", "top_k", "seed", "min_tokens", "max_tokens", "max_completion_tokens"),
+    *("logprobs", "prompt_logprobs"),
+)
+
+# These options of other programs would change the result. Each has the values at which it asks for nothing.
+# A null, an empty string, an empty list and an empty object ask for nothing in any of them.
+UNSUPPORTED_OPTIONS: dict[str, tuple[Any, ...]] = {
+    # OpenAI's requests.
+    "best_of": (1,),
+    "echo": (False,),
+    "function_call": ("none", "auto"),
+    "functions": (),
+    "reasoning_effort": (),
+    "response_format": ({"type": "text"},),
+    "suffix": (),
+    "tool_choice": ("none", "auto"),
+    "top_logprobs": (0,),
+    "web_search_options": (),
+    # vLLM's requests and prompts.
+    "add_generation_prompt": (True,),
+    "bad_words": (),
+    "chat_template": (),
+    "continue_final_message": (False,),
+    "extra_args": (),
+    "extra_body": (),
+    "guided_choice": (),
+    "guided_decoding": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "length_penalty": (1,),
+    "logits_processors": (),
+    "logprob_token_ids": (),
+    "lora_request": (),
+    "multi_modal_data": (),
+    "prompt_embeds": (),
+    "repetition_detection": (),
+    "return_token_ids": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "sampling_params": (),
+    "spaces_between_special_tokens": (True,),
+    "structural_tag": (),
+    "structured_outputs": (),
+    "thinking_token_budget": (),
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
+    "vllm_xargs": (),
+    # transformers' `generate`, and APIs modelled on it.
+    "do_sample": (True,),
+    "max_new_tokens": (),
+    "min_new_tokens": (0,),
+    "no_repeat_ngram_size": (0,),
+    "num_beams": (1,),
+    "num_return_sequences": (1,),
+    "stop_sequences": (),
+    "typical_p": (1,),
+}
+# For these two, an empty object means "any JSON" and "search with the default settings".
+_ON_WHEN_EMPTY = ("guided_json", "web_search_options")
+
+
+def check_options_are_off(fields: Mapping[str, Any], options: Mapping[str, tuple[Any, ...]]) -> None:
+    """Raises ValueError if a field is one of the unsupported `options` and has a value that asks for something."""
+    for name, value in fields.items():
+        if name not in options or (name == "best_of" and value == fields.get("n")):
+            continue
+        empty_values = (None, "", []) if name in _ON_WHEN_EMPTY else (None, "", [], {})
+        if value not in (*empty_values, *options[name]):
+            allowed = "".join(f" or {off_value!r}" for off_value in options[name])
+            raise ValueError(
+                f"jaxspec does not support {name!r}, so {name} must be left out{allowed}, not {reprlib.repr(value)}"
+            )
