@@ -166,7 +166,9 @@ class Frontend:
         checks.known_names("a prompt", fields, ("prompt", "prompt_token_ids"))
         if "prompt_token_ids" not in fields:
             text = checks.text("prompt", fields["prompt"])
-            return text, checks.token_ids("the encoded prompt", self.tokenizer.encode(text), vocab_size=self.vocab_size)
+            return text, checks.token_ids(
+                "the encoded prompt", self.tokenizer.encode_prompt(text), vocab_size=self.vocab_size
+            )
         tokens = checks.token_ids("prompt_token_ids", fields["prompt_token_ids"], vocab_size=self.vocab_size)
         return None if fields.get("prompt") is None else checks.text("prompt", fields["prompt"]), tokens
 

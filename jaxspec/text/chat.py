@@ -1,95 +1,97 @@
-"""Turns a conversation into a prompt, with the Jinja dialect that Hugging Face chat templates are written in."""
+"""Chooses a chat template, and uses it to turn a conversation into a prompt."""
 
-import json
+import logging
+import os
 from collections.abc import Mapping
-from datetime import datetime
 from functools import lru_cache
-from typing import Any, NoReturn
-
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from pathlib import Path
+from typing import Any
 
 from jaxspec import checks
+from jaxspec.text.messages import Message, developer_as_system, read_messages
+from jaxspec.text.sandbox import MAX_TEMPLATE_LENGTH, Template, compile_template
+
+logger = logging.getLogger("jaxspec")
 
 _END_MARK = "JAXSPEC_END_OF_FINAL_MESSAGE"
 
 
-def render_chat(template: str, messages: Any, variables: Mapping[str, Any], *, continue_final_message: bool) -> str:
-    conversation = [
-        _checked_message(f"messages[{i}]", message)
-        for i, message in enumerate(checks.items("messages", messages, "messages"))
-    ]
-    if not conversation:
-        raise ValueError("messages must hold at least one message")
-    if not continue_final_message:
-        return _render(template, conversation, variables)
+def render_chat(model_templates: Mapping[str, str], messages: Any, options: Mapping[str, Any]) -> str:
+    """Returns the prompt. `Tokenizer.render_chat` describes the options."""
+    for name in ("messages", "self"):  # Jinja reserves `self`.
+        if name in options:
+            raise ValueError(f"chat_template_kwargs cannot set {name!r}")
+    variables: dict[str, Any] = {"tools": None, "documents": None, **options}
+    continues = bool(variables.pop("continue_final_message", False))
+    if variables.setdefault("add_generation_prompt", not continues) and continues:
+        raise ValueError("add_generation_prompt and continue_final_message exclude each other")
+    if has_tools := variables["tools"] is not None:
+        variables["tools"] = checks.items("tools", variables["tools"], "JSON schemas")
+    template = compile_template(_choose_template(model_templates, variables.pop("chat_template", None), has_tools))
 
+    conversation = read_messages(messages)
+    if "developer" not in template.keys_and_literals:
+        conversation = developer_as_system(conversation)
+    _warn_of_ignored_inputs(template, conversation, variables)
+    if continues:
+        return _render_with_open_end(template, conversation, variables)
+    return template.render(variables | {"messages": conversation})
+
+
+def _render_with_open_end(template: Template, conversation: list[Message], variables: dict[str, Any]) -> str:
+    """Cuts the prompt where the final message's content ends, so that the model continues that message."""
+    *earlier, final = conversation
     # The space after the mark shows whether the template trims messages.
-    conversation[-1]["content"] += f"{_END_MARK} "
-    prompt, mark, rest = _render(template, conversation, variables).rpartition(_END_MARK)
+    marked = final | {"content": f"{final['content']}{_END_MARK} "}
+    prompt, mark, rest = template.render(variables | {"messages": [*earlier, marked]}).rpartition(_END_MARK)
     if not mark:
         raise ValueError("continue_final_message is set, but the chat template leaves the final message out")
     return prompt if rest.startswith(" ") else prompt.rstrip()
 
 
-def _checked_message(field: str, message: Any) -> dict[str, Any]:
-    """A copy whose content is one string."""
-    if not isinstance(message, Mapping):
-        checks.refuse(field, "an object with a role and a content", message)
-    if not checks.text(f"{field}.role", message.get("role")):
-        checks.refuse(f"{field}.role", "a name such as 'user'", "")
-    content = message.get("content")
-    if content is None and message.get("tool_calls"):
-        content = ""
-    elif isinstance(content, list | tuple):
-        content = "\n".join(_part_text(f"{field}.content[{i}]", part) for i, part in enumerate(content))
-    return {**message, "content": checks.text(f"{field}.content", content)}
+def _choose_template(model_templates: Mapping[str, str], given: Any, has_tools: bool) -> str:
+    if isinstance(given, os.PathLike):
+        return _read_template(Path(given))
+    if given is not None:
+        if checks.text("chat_template", given) in model_templates:
+            return model_templates[given]
+        return given if _is_jinja(given) else _read_template(Path(given))
+    name = "tool_use" if has_tools and "tool_use" in model_templates else "default"
+    if name in model_templates:
+        return model_templates[name]
+    if model_templates:
+        names = list(model_templates)
+        raise ValueError(f"this model has no default chat template; pass as chat_template one of {names}")
+    raise ValueError("this model has no chat template; pass chat_template, or use a plain prompt")
 
 
-def _part_text(field: str, part: Any) -> str:
-    if not isinstance(part, Mapping):
-        return checks.text(field, part)
-    checks.choice(f"{field}.type", part.get("type"), ["text"])
-    return checks.text(f"{field}.text", part.get("text"))
-
-
-def _render(template: str, messages: list[dict[str, Any]], variables: Mapping[str, Any]) -> str:
+def _read_template(path: Path) -> str:
     try:
-        return _compile(template).render({**variables, "messages": messages})
-    except Exception as error:  # a template is a program, and can raise anything
-        raise ValueError(f"the chat template failed: {' '.join(str(error).split()) or type(error).__name__}") from error
+        with path.expanduser().open(encoding="utf-8") as file:
+            source = file.read(MAX_TEMPLATE_LENGTH + 1)  # One character more is enough to have it refused.
+    except (OSError, ValueError, RuntimeError) as error:
+        raise ValueError(
+            "chat_template is neither a Jinja template nor the name of one of the model's, "
+            f"and cannot be read as a file: {str(error)[:300]}"
+        ) from error
+    if not _is_jinja(source):
+        raise ValueError(f"chat_template names the file {path}, which holds no Jinja template")
+    return source
 
 
-@lru_cache(maxsize=32)
-def _compile(template: str) -> jinja2.Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-    )
-    environment.filters["tojson"] = _to_json
-    return environment.from_string(template, {"raise_exception": _raise_exception, "strftime_now": _strftime_now})
+def _is_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text
 
 
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's words for training. In a prompt it only yields its body."""
-
-    tags = {"generation"}  # noqa: RUF012  # as the base class declares it
-
-    def parse(self, parser: Parser) -> jinja2.nodes.Node:
-        next(parser.stream)
-        return jinja2.nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+def _warn_of_ignored_inputs(template: Template, conversation: list[Message], variables: Mapping[str, Any]) -> None:
+    for name in ("tools", "documents"):
+        if variables[name] and name not in template.variables:
+            _warn_once(template, name)
+    if "tool_calls" not in template.keys_and_literals and any("tool_calls" in message for message in conversation):
+        _warn_once(template, "tool_calls")
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on."""
-    checks.known_names("tojson", options, ["indent", "separators", "sort_keys"])
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _strftime_now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)
+@lru_cache(maxsize=128)
+def _warn_once(template: Template, name: str) -> None:
+    """The cache limits the warning to once for each template and name."""
+    logger.warning("the chat template ignores %s, so the model will not see them; pass another chat_template", name)

@@ -31,7 +31,19 @@ class Detokenizer:
         include_stop: bool,
     ) -> None:
         self._stream = _TextStream(tokenizer, prompt_ids, skip_special_tokens)
-        self._stops, self._include_stop = stop, include_stop
+        self._include_stop = include_stop
+        # A skipped special token adds no text, but a stop string may name it. For matching, each such token is replaced
+        # by a placeholder in the text and in the stop strings. It is a surrogate, which valid text never contains.
+        skipped = tokenizer.special_tokens if skip_special_tokens else {}
+        named = {token: content for string in stop for token, content in skipped.items() if content in string}
+        self._placeholders = {token: chr(0xD800 + i) for i, token in enumerate(named)}
+        self._remove_placeholders = dict.fromkeys(map(ord, self._placeholders.values()))
+        self._stops: dict[str, str] = {}  # This maps each pattern to search for to the stop string that it stands for.
+        for string in stop:
+            pattern = string
+            for token in sorted(named, key=lambda token: -len(named[token])):
+                pattern = pattern.replace(named[token], self._placeholders[token])
+            self._stops |= {string: string, pattern: string}
         self._settled: list[str] = []
         self._tail = ""  # the end of the text, as far back as a stop string could begin
         self._finished = False
@@ -40,17 +52,18 @@ class Detokenizer:
     def text(self) -> str:
         """The text that is safe to show. It only ever grows at its end."""
         self._settled = ["".join(self._settled)]
-        return self._settled[0] + self._tail if self._include_stop else self._settled[0]
+        text = self._settled[0] + self._tail if self._include_stop else self._settled[0]
+        return text.translate(self._remove_placeholders) if self._placeholders else text
 
     def push(self, token: int, *, check_stop: bool = True) -> str | None:
         """Returns the stop string that the token completes, if any. Tokens after that are ignored."""
         if self._finished:
             return None
-        window = self._tail + self._stream.decode([token])
+        window = self._tail + self._stream.decode([token]) + self._placeholders.get(token, "")
         if check_stop and (found := self._first_stop(window)):
-            end, stop = found
-            self._finish_with(window[: end if self._include_stop else end - len(stop)])
-            return stop
+            end, pattern = found
+            self._finish_with(window[: end if self._include_stop else end - len(pattern)])
+            return self._stops[pattern]
         start = next((i for i in range(len(window)) if self._begins_a_stop(window[i:])), len(window))
         self._settled.append(window[:start])
         self._tail = window[start:]

@@ -4,12 +4,13 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from functools import cache
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from jaxspec import checks
+from jaxspec.text import files
 from jaxspec.text.chat import render_chat
-from jaxspec.text.files import read_backend, read_chat_templates, read_named_tokens
 
 # Byte-level vocabularies spell a visible Latin-1 byte as itself, and the other bytes, in order, from U+0100 on.
 _VISIBLE_BYTES = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
@@ -20,6 +21,13 @@ _BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
 _TENSOR_OPTIONS = ("padding", "truncation", "max_length", "return_tensors", "return_dict")
 
 
+class Encoding(dict[str, Any]):
+    """The result of calling a tokenizer. As in transformers, its entries can also be read as attributes."""
+
+    input_ids = property(lambda self: self["input_ids"])
+    attention_mask = property(lambda self: self["attention_mask"])
+
+
 class Tokenizer:
     def __init__(self, backend: Any, named_tokens: Mapping[str, str], chat_templates: Mapping[str, str]) -> None:
         self._backend, self._named_tokens, self._chat_templates = backend, named_tokens, chat_templates
@@ -27,27 +35,45 @@ class Tokenizer:
         self._added_tokens = (
             backend.added_tokens if hasattr(backend, "added_tokens") else backend.get_added_tokens_decoder()
         )
-        self._special_ids = {
-            token
+        self.special_tokens: dict[int, str] = {
+            token: added.content
             for token, added in self._added_tokens.items()
             if added.special or added.content in named_tokens.values()
         }
-        self._id_limit = max(backend.get_vocab().values(), default=-1) + 1
+        base_vocab = backend.get_vocab(with_added_tokens=False)
+        self.vocab_size = len(base_vocab)  # As in transformers, only `len` counts the added tokens.
+        self._id_limit = max([*base_vocab.values(), *self._added_tokens], default=-1) + 1
         # Before tokenizers 1.0, a byte-level decoder reads the accented letters of an added token as single bytes.
         self._literal_tokens = {
             token: added.content
             for token, added in self._added_tokens.items()
-            if not added.content.isascii() and _BYTE_OF_LETTER.keys() >= set(added.content)
+            if added.content not in base_vocab
+            and _BYTE_OF_LETTER.keys() >= set(added.content)
+            and added.content not in backend.decode([token], skip_special_tokens=False)
         }
         self._cached_token_bytes = cache(self._compute_token_bytes)
+        self._num_appended_tokens = self._count_appended_tokens()
 
-        self.bos_token, self.eos_token = named_tokens.get("bos_token"), named_tokens.get("eos_token")
-        self.bos_token_id: int | None = backend.token_to_id(self.bos_token) if self.bos_token else None
-        self.eos_token_id: int | None = backend.token_to_id(self.eos_token) if self.eos_token else None
+        self.bos_token, self.bos_token_id = self._token_and_id("bos_token")
+        self.eos_token, self.eos_token_id = self._token_and_id("eos_token")
+        self.pad_token, self.pad_token_id = self._token_and_id("pad_token")
+        self.unk_token, self.unk_token_id = self._token_and_id("unk_token")
 
     @classmethod
     def from_folder(cls, folder: Path) -> "Tokenizer":
-        return cls(read_backend(folder), read_named_tokens(folder), read_chat_templates(folder))
+        settings = files.read_settings(folder)
+        backend = files.read_backend(folder, settings)
+        return cls(backend, files.named_tokens(folder, settings), files.read_chat_templates(folder))
+
+    def __call__(self, text: str | Iterable[str], add_special_tokens: bool = True, **options: Any) -> Encoding:
+        """Encodes one text or a list of texts."""
+        given = [name for name, value in options.items() if value or name not in _TENSOR_OPTIONS]
+        checks.known_names("calling the tokenizer", given, ["text", "add_special_tokens"])
+        if isinstance(text, str):
+            ids = self.encode(text, add_special_tokens)
+            return Encoding(input_ids=ids, attention_mask=[1] * len(ids))
+        rows = [self.encode(row, add_special_tokens) for row in checks.items("text", text, "strings")]
+        return Encoding(input_ids=rows, attention_mask=[[1] * len(ids) for ids in rows])
 
     def __len__(self) -> int:
         return self._backend.get_vocab_size()
@@ -58,10 +84,23 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         return list(self._backend.encode(checks.text("text", text), add_special_tokens=add_special_tokens).ids)
 
+    def encode_prompt(self, text: str) -> list[int]:
+        """Encodes a text to be continued, without the end token that some tokenizers append for training.
+
+        After an end token, a model would start an unrelated text.
+        """
+        ids = self.encode(text)
+        return ids[: len(ids) - self._num_appended_tokens]
+
     def decode(self, ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
         tokens = checks.token_ids("ids", ids if isinstance(ids, Iterable) else [ids])
         shown = [token for token in tokens if self.is_shown(token, skip_special_tokens)]
-        return self._backend.decode(shown, skip_special_tokens=False)
+        return "".join(
+            "".join(map(self.token_text, run))
+            if literal
+            else self._backend.decode(list(run), skip_special_tokens=False)
+            for literal, run in groupby(shown, key=self._literal_tokens.__contains__)
+        )
 
     def batch_decode(self, sequences: Iterable[Iterable[int]], skip_special_tokens: bool = False) -> list[str]:
         return [self.decode(ids, skip_special_tokens) for ids in sequences]
@@ -70,6 +109,13 @@ class Tokenizer:
         """None for a token that the vocabulary lacks."""
         find = self._backend.token_to_id
         return find(tokens) if isinstance(tokens, str) else list(map(find, tokens))
+
+    def convert_ids_to_tokens(self, ids: int | Iterable[int]) -> Any:
+        """Returns tokens as the vocabulary spells them, with None for an id that has no token."""
+        if isinstance(ids, Iterable):
+            return list(map(self.convert_ids_to_tokens, ids))
+        token = checks.integer("each id in ids", ids, 0)
+        return self._backend.id_to_token(token) if token < self._id_limit else None
 
     def apply_chat_template(
         self,
@@ -106,17 +152,7 @@ class Tokenizer:
         `options` may hold `chat_template`, `tools`, `continue_final_message` and `add_generation_prompt`, which is on
         unless the final message is continued. Every other entry is a template variable.
         """
-        variables = {**self._named_tokens, "tools": None, "documents": None, **options}
-        for name in ("messages", "self"):  # Jinja reserves `self`.
-            if name in options:
-                raise ValueError(f"chat_template_kwargs cannot set {name!r}")
-        continues = bool(variables.pop("continue_final_message", False))
-        if variables.setdefault("add_generation_prompt", not continues) and continues:
-            raise ValueError("add_generation_prompt and continue_final_message exclude each other")
-        if variables["tools"] is not None:
-            variables["tools"] = checks.items("tools", variables["tools"], "JSON schemas")
-        template = self._choose_template(variables.pop("chat_template", None), has_tools=variables["tools"] is not None)
-        return render_chat(template, messages, variables, continue_final_message=continues)
+        return render_chat(self._chat_templates, messages, {**self._named_tokens, **options})
 
     def mismatch(self, other: "Tokenizer") -> str | None:
         """Why a draft model with the `other` tokenizer cannot serve this one, or None if it can.
@@ -132,7 +168,7 @@ class Tokenizer:
 
     def is_shown(self, token: int, skip_special_tokens: bool) -> bool:
         """False also for the ids by which a model's embedding is padded."""
-        if token >= self._id_limit or (skip_special_tokens and token in self._special_ids):
+        if token >= self._id_limit or (skip_special_tokens and token in self.special_tokens):
             return False
         return self._backend.id_to_token(token) is not None
 
@@ -163,13 +199,11 @@ class Tokenizer:
         # SentencePiece drops the space that opens a text, so see what the token adds after another.
         return self._backend.decode([token, token], skip_special_tokens=False)[len(alone) :].encode()
 
-    def _choose_template(self, given: str | None, *, has_tools: bool) -> str:
-        templates = self._chat_templates
-        if given is not None:
-            return templates.get(checks.text("chat_template", given), given)
-        name = "tool_use" if has_tools and "tool_use" in templates else "default"
-        if name in templates:
-            return templates[name]
-        if templates:
-            raise ValueError(f"this model has no default chat template; pass as chat_template one of {list(templates)}")
-        raise ValueError("this model has no chat template; pass chat_template, or use a plain prompt")
+    def _token_and_id(self, role: str) -> tuple[str | None, int | None]:
+        token = self._named_tokens.get(role)
+        return token, self._backend.token_to_id(token) if token else None
+
+    def _count_appended_tokens(self) -> int:
+        """Finds how many special tokens `encode` adds after a text, by encoding a sample with and without them."""
+        plain = self.encode("a", add_special_tokens=False)
+        return self.encode("a")[::-1].index(plain[-1]) if plain else 0

@@ -95,8 +95,10 @@ def test_the_stopping_token_is_shown_only_on_request(reciting):
     assert recite(reciting, "8", skip_special_tokens=False, include_stop_str_in_output=True).text == "9_</s>"
 
 
-def test_stop_strings_see_special_tokens_only_if_those_are_shown(reciting):
-    assert recite(reciting, "A", stop=["<s>", "é"]).text == "BC"
+def test_a_stop_string_matches_a_whole_special_token_and_a_part_only_if_it_is_shown(reciting):
+    output = recite(reciting, "A", stop=["<s>", "é"])
+    assert (output.text, output.token_ids, output.stop_reason) == ("B", [token("B"), BOS], "<s>")
+    assert recite(reciting, "A", stop=["<s", "é"]).text == "BC"
     output = recite(reciting, "A", stop=["<s", "é"], skip_special_tokens=False)
     assert (output.text, output.token_ids) == ("B", [token("B"), BOS])
 

@@ -105,3 +105,26 @@ def test_an_unchecked_token_can_begin_a_stop_but_not_end_one(any_tokenizer, last
     *early, final = letters(any_tokenizer, "ab" + last)
     assert [detokenizer.push(token, check_stop=False) for token in early] == [None, None]
     assert (detokenizer.push(final), detokenizer.text) == (stop, text)
+
+
+@pytest.mark.parametrize("skip", [True, False])
+@pytest.mark.parametrize(
+    ("stop", "matches", "shown"),
+    [("<s>", True, "ab"), ("b<s>", True, "a"), ("<s>c</s>", True, "ab"), ("<s>t", False, "ab<s>c</s>t")],
+)
+def test_a_stop_string_may_contain_special_tokens(any_tokenizer, skip, stop, matches, shown):
+    ids = letters(any_tokenizer, ["a", "b", "<s>", "c", "</s>", "t"])
+    detokenizer = start(any_tokenizer, stop=[stop], skip=skip)
+    assert list(filter(None, map(detokenizer.push, ids))) == ([stop] if matches else [])
+    expected = shown.replace("<s>", "").replace("</s>", "") if skip else shown
+    assert stream(start(any_tokenizer, stop=[stop], skip=skip), ids)[-1] == expected
+
+
+def test_an_included_stop_string_leaves_out_its_skipped_special_token(any_tokenizer):
+    detokenizer = start(any_tokenizer, stop=["b<s>"], include_stop=True)
+    assert stream(detokenizer, letters(any_tokenizer, ["a", "b", "<s>", "c"])) == ["a", "ab", "ab", "ab", "ab"]
+
+
+def test_a_special_token_spelled_in_ordinary_tokens_also_stops(byte_level_tokenizer):
+    detokenizer = start(byte_level_tokenizer, stop=["<s>"])
+    assert stream(detokenizer, letters(byte_level_tokenizer, "a<s>b"))[-1] == "a"

@@ -7,6 +7,7 @@ import pytest
 from jaxspec.loading.hub import fetch_folder
 from jaxspec.text.detokenizer import decode_completion
 from jaxspec.text.tokenizer import Tokenizer
+from tests.text.layouts import LAYOUTS, answers, write_layout
 
 RECORDED = Path(__file__).parent.parent / "data" / "smollm2-135m-greedy.jsonl"
 
@@ -22,6 +23,33 @@ def test_prompts_and_completions_match_transformers():
             prompt = tokenizer.encode(row["prompt"])
         assert prompt == row["prompt_token_ids"]
         assert decode_completion(tokenizer, prompt, row["token_ids"], skip_special_tokens=True) == row["text"]
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_each_layout_gives_the_answers_of_transformers(layout, tmp_path):
+    lines = Path(__file__).with_name("transformers_answers.jsonl").read_text(encoding="utf-8").splitlines()
+    recorded = {row["layout"]: row["answers"] for row in map(json.loads, lines)}
+    assert answers(Tokenizer.from_folder(write_layout(layout, tmp_path))) == recorded[layout]
+
+
+@pytest.mark.parametrize(("layout", "warns"), [("listed with a gap", True), ("listed in the config", False)])
+def test_a_token_that_cannot_have_its_listed_id_is_reported(layout, warns, tmp_path, caplog):
+    Tokenizer.from_folder(write_layout(layout, tmp_path))
+    assert ("'<end>' is listed with id" in caplog.text) == warns
+
+
+@pytest.mark.parametrize("layout", ["appends EOS", "byte level"])
+def test_a_prompt_ends_with_eos_only_if_its_text_does(layout, tmp_path):
+    tokenizer = Tokenizer.from_folder(write_layout(layout, tmp_path))
+    assert tokenizer.convert_ids_to_tokens(tokenizer.encode_prompt("go")) == ["<s>", "go"]
+    assert tokenizer.convert_ids_to_tokens(tokenizer.encode_prompt("go</s>")) == ["<s>", "go", "</s>"]
+
+
+def test_calling_the_tokenizer_gives_attributes_and_refuses_tensor_options(byte_level_tokenizer):
+    encoding = byte_level_tokenizer("a")
+    assert (encoding.input_ids, encoding.attention_mask) == (byte_level_tokenizer.encode("a"), [1, 1])
+    with pytest.raises(ValueError, match="return_tensors"):
+        byte_level_tokenizer("a", return_tensors="pt")
 
 
 def test_text_survives_a_round_trip(any_tokenizer):
@@ -74,7 +102,16 @@ def test_a_damaged_file_is_named(make_folder, filename, content):
         Tokenizer.from_folder(folder)
 
 
-@pytest.mark.parametrize("setting", [{"eos_token": 2}, {"chat_template": [{"name": "default"}]}])
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"eos_token": 2},
+        {"added_tokens_decoder": {"one": "<e>"}},
+        {"added_tokens_decoder": {"1": {}}},
+        {"additional_special_tokens": [2]},
+        {"chat_template": [{"name": "default"}]},
+    ],
+)
 def test_a_nonsense_setting_is_named(make_folder, setting):
     with pytest.raises(ValueError, match=next(iter(setting))):
         Tokenizer.from_folder(make_folder(**setting))
@@ -113,3 +150,14 @@ def test_an_added_token_is_decoded_as_written(make_folder, word):
     tokenizer = Tokenizer.from_folder(make_folder(edit=lambda backend: backend.add_tokens([word])))
     (token,) = tokenizer.encode(word, add_special_tokens=False)
     assert (tokenizer.token_text(token), tokenizer.token_bytes(token)) == (word, word.encode())
+    assert tokenizer.decode(tokenizer.encode(f"é {word} é"), skip_special_tokens=True) == f"é {word} é"
+
+
+def test_an_accented_added_token_keeps_the_spaces_around_it_in_sentencepiece(make_folder):
+    tokenizer = Tokenizer.from_folder(make_folder("byte_fallback", edit=lambda backend: backend.add_tokens(["Málaga"])))
+    assert tokenizer.decode(tokenizer.encode("a Málaga ab"), skip_special_tokens=True) == "a Málaga ab"
+
+
+def test_an_added_token_that_spells_a_byte_of_the_vocabulary_stays_that_byte(make_folder):
+    tokenizer = Tokenizer.from_folder(make_folder(edit=lambda backend: backend.add_tokens(["é"])))
+    assert tokenizer.decode(tokenizer.encode("鱼"), skip_special_tokens=True) == "鱼"  # Its first byte is 0xE9.
