@@ -113,7 +113,7 @@ def test_kernel_lowers_for_cuda(name):
     traced = jax.jit(functools.partial(kernel(case), width=case.width, causal=case.causal)).trace(q, pages, segments)
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert "mosaic_gpu" in text
-    assert "evict_first" in text
+    assert "L2::evict_first" in text
 
 
 @pytest.mark.gpu

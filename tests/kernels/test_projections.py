@@ -105,7 +105,7 @@ def test_kernel_lowers_for_cuda(name):
 def test_only_weights_that_one_block_reads_leave_the_cache_first(name, read_once):
     function, operands = make_call(SMALL[name])
     traced = jax.jit(functools.partial(function, kernels="invariant")).trace(**operands)
-    assert ("evict_first" in traced.lower(lowering_platforms=("cuda",)).as_text()) == read_once
+    assert ("L2::evict_first" in traced.lower(lowering_platforms=("cuda",)).as_text()) == read_once
 
 
 @pytest.mark.gpu

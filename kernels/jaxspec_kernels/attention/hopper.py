@@ -21,9 +21,9 @@ from jaxtyping import Array, Float
 from jaxspec_kernels import mosaic
 from jaxspec_kernels.attention.join import LANES, join_splits
 from jaxspec_kernels.attention.pages import KVPages, Segments
-from jaxspec_kernels.copies import copy_once
 from jaxspec_kernels.mosaic import NARROWEST, ROWS, Ref, across
-from jaxspec_kernels.rows import load_rows, store_rows
+from jaxspec_kernels.mosaic.copies import copy_evict_first
+from jaxspec_kernels.mosaic.rows import load_rows, store_rows
 
 TILE = 64  # keys
 STAGES = 2  # two blocks then fit in a multiprocessor's shared memory
@@ -111,7 +111,7 @@ def _attend(
                 source = pl.ds(lax.rem(position, page_size), piece)
                 for half, smem in enumerate(kv_smems):
                     destination = smem.at[stage, pl.ds(offset, piece)]
-                    copy_once(pages_ref.at[page, head, half, source], destination, kv_ready.at[stage], interpret)
+                    copy_evict_first(pages_ref.at[page, head, half, source], destination, kv_ready.at[stage], interpret)
 
     def attend_tile(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         out, top, total = carry

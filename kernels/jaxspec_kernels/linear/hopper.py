@@ -12,7 +12,7 @@ from jaxspec_kernels.linear.operands import Norm, Projection
 from jaxspec_kernels.linear.stream import block_tokens, multiply
 from jaxspec_kernels.linear.tiling import choose_tiling
 from jaxspec_kernels.mosaic import Ref
-from jaxspec_kernels.rows import load_rows, store_rows
+from jaxspec_kernels.mosaic.rows import load_rows, store_rows
 
 
 @mosaic.lowered_once

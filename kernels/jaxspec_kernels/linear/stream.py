@@ -19,13 +19,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from jaxspec_kernels import mosaic
-from jaxspec_kernels.copies import copy_once
-from jaxspec_kernels.linear.fp8 import FP8_RUN, by_token, widen
+from jaxspec_kernels.linear.fp8 import FP8_RUN, by_token
 from jaxspec_kernels.linear.norm import apply_gain, divide_by_rms, no_squares
 from jaxspec_kernels.linear.operands import Norm, Projection
 from jaxspec_kernels.linear.tiling import Tiling
 from jaxspec_kernels.mosaic import NARROWEST, ROWS, Ref
-from jaxspec_kernels.rows import RowNumbers
+from jaxspec_kernels.mosaic.copies import copy_evict_first
+from jaxspec_kernels.mosaic.fp8 import widen
+from jaxspec_kernels.mosaic.rows import RowNumbers
 
 
 def block_tokens(tiling: Tiling) -> RowNumbers:
@@ -56,7 +57,9 @@ def multiply(
     runs = [pl.ds(first, features) for first in firsts]
     own_tokens = pl.ds(lax.axis_index("tokens") * tokens, tokens)
     has_all_tokens = x_ref.shape[0] == tokens  # so no other block reads its weights
-    copy_weights = functools.partial(copy_once, interpret=interpret) if has_all_tokens else plgpu.copy_gmem_to_smem
+    copy_weights = (
+        functools.partial(copy_evict_first, interpret=interpret) if has_all_tokens else plgpu.copy_gmem_to_smem
+    )
 
     def inputs_of(step: Any) -> list[Any]:
         return [pl.ds((part * steps + step) * depth, depth) for part in range(parts)]

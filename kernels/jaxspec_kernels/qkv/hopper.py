@@ -14,8 +14,8 @@ from jaxspec_kernels.linear import Norm, Projection
 from jaxspec_kernels.linear.stream import block_tokens, multiply
 from jaxspec_kernels.linear.tiling import choose_tiling
 from jaxspec_kernels.mosaic import NARROWEST, Ref
+from jaxspec_kernels.mosaic.rows import load_rows, store_rows
 from jaxspec_kernels.qkv.reference import Rotation
-from jaxspec_kernels.rows import load_rows, store_rows
 
 
 @mosaic.lowered_once
