@@ -13,7 +13,9 @@ class _Brief(reprlib.Repr):
         return "a huge integer" if x.bit_length() > 256 else super().repr_int(x, level)  # Python may not print it
 
 
-_brief = _Brief().repr
+_repr = _Brief()
+_repr.maxstring = 80  # The default of 30 cuts the names of architectures in the middle.
+_brief = _repr.repr
 
 
 def refuse(field: str, allowed: str, value: object) -> NoReturn:

@@ -20,7 +20,7 @@ from jaxspec.engine.results import Counters
 from jaxspec.generation import Generation
 from jaxspec.loading.checkpoint import Checkpoint, open_checkpoint
 from jaxspec.loading.drafter import open_drafter
-from jaxspec.loading.hub import fetch_folder
+from jaxspec.loading.hub import fetch_tokenizer_folder
 from jaxspec.outputs import RequestOutput
 from jaxspec.sampling_params import SamplingParams
 from jaxspec.text.detokenizer import Detokenizer
@@ -39,7 +39,7 @@ class Frontend:
         self._tokenizer = None
         if not config.skip_tokenizer_init:
             self._tokenizer = Tokenizer.from_folder(
-                fetch_folder(config.tokenizer) if config.tokenizer else target.folder
+                fetch_tokenizer_folder(config.tokenizer, config.revision) if config.tokenizer else target.folder
             )
         if draft is not None:
             _check_same_tokens(target, draft, self._tokenizer)

@@ -43,11 +43,14 @@ def open_checkpoint(model: str | os.PathLike, revision: str | None = None) -> Ch
 
 def open_model(name: str, folder: Path) -> Checkpoint:
     if is_native(folder):
-        return Checkpoint(name, folder, *read_native(folder))
-    raw = read_config(name, folder)
-    generation = read_json(path) if (path := folder / "generation_config.json").exists() else {}
-    with refusing(name):
-        return Checkpoint(name, folder, parse_config(raw), _end_token_ids(raw) | _end_token_ids(generation))
+        config, end_ids = read_native(folder)
+    else:
+        raw = read_config(name, folder)
+        generation = read_json(path) if (path := folder / "generation_config.json").exists() else {}
+        with refusing(name):
+            config, end_ids = parse_config(raw), _end_token_ids(raw) | _end_token_ids(generation)
+    # The model cannot generate an id outside its vocabulary, so dropping such an id changes no text.
+    return Checkpoint(name, folder, config, frozenset(token for token in end_ids if token < config.vocab_size))
 
 
 def load_weights(checkpoint: Checkpoint, dtype: DTypeLike, placement: Placement = AS_STORED) -> Weights:
@@ -73,6 +76,8 @@ def load_weights(checkpoint: Checkpoint, dtype: DTypeLike, placement: Placement 
 
 def read_config(name: str, folder: Path) -> Json:
     if not (folder / "config.json").exists():
+        if (folder / "adapter_config.json").exists():
+            raise ValueError(f"{name!r} is an adapter (such as LoRA), not a model; merge it into its base model first")
         raise ValueError(f"{name!r} has no config.json; use a model in Hugging Face's safetensors format (not GGUF)")
     return read_json(folder / "config.json")
 

@@ -135,20 +135,29 @@ def _rope_scaling(rope: Json, max_positions: int) -> RopeScaling | None:
     return Llama3Scaling(_positive(rope, "factor"), low, high, original)
 
 
-def _yarn_scaling(rope: Json, factor: float, original_max_positions: int) -> YarnScaling:
-    def gain(mscale: float) -> float:
-        return 1 + 0.1 * mscale * math.log(max(factor, 1))
+def yarn_gain(factor: float, mscale: float = 1) -> float:
+    """The number by which YaRN multiplies cosines and sines, unless the config states another."""
+    return 1 + 0.1 * mscale * math.log(max(factor, 1))
 
-    for key in ("attn_factor", "extrapolation_factor"):  # engines disagree on whether these apply
-        if rope.get(key) not in (None, 1):
-            checks.refuse(key, "1", rope[key])
-    usual_gain = gain(1)
+
+def _yarn_scaling(rope: Json, factor: float, original_max_positions: int) -> YarnScaling:
+    if rope.get("extrapolation_factor") not in (None, 1):  # engines disagree on whether it applies
+        checks.refuse("extrapolation_factor", "1", rope["extrapolation_factor"])
+    if rope.get("apply_yarn_scaling") not in (None, True):  # likewise
+        checks.refuse("apply_yarn_scaling", "true", rope["apply_yarn_scaling"])
+    usual_gain = yarn_gain(factor)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        usual_gain = gain(_positive(rope, "mscale")) / gain(_positive(rope, "mscale_all_dim"))
+        mscale, mscale_all_dim = _positive(rope, "mscale"), _positive(rope, "mscale_all_dim")
+        usual_gain = yarn_gain(factor, mscale) / yarn_gain(factor, mscale_all_dim)
+    # vLLM's attn_factor multiplies the usual gain, and transformers' attention_factor replaces it.
+    attn_factor = _positive(rope, "attn_factor", default=1)
+    gain = _positive(rope, "attention_factor", default=usual_gain * attn_factor)
+    if attn_factor != 1 and not math.isclose(gain, usual_gain * attn_factor, rel_tol=1e-3):
+        raise ValueError("attn_factor and attention_factor give different gains; remove one of them")
     return YarnScaling(
         factor=factor,
         original_max_positions=original_max_positions,
-        attention_factor=_positive(rope, "attention_factor", default=usual_gain),
+        attention_factor=gain,
         beta_fast=_positive(rope, "beta_fast", default=32),
         beta_slow=_positive(rope, "beta_slow", default=1),
         truncate=checks.boolean("truncate", rope.get("truncate", True)),

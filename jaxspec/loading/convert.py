@@ -46,6 +46,8 @@ def convert(model: str, output: Path, *, target: str | None, revision: str | Non
 def check_exportable(head: HeadConfig, target: ModelConfig) -> None:
     if target.num_layers in head.taps:
         raise ValueError(f"the speculators layout cannot name tap {target.num_layers}, the target's final state")
+    if list(head.taps) != sorted(set(head.taps)):
+        raise ValueError(f"an export needs distinct taps in ascending order, as vLLM reads them, not {list(head.taps)}")
 
 
 def save_speculators(folder: Path, head: HeadConfig, weights: Weights, target: Checkpoint) -> None:

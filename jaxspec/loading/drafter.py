@@ -8,7 +8,7 @@ from jaxspec.config import SpeculativeConfig
 from jaxspec.loading.checkpoint import Checkpoint, open_model, read_config, refusing
 from jaxspec.loading.head_config import parse_head_config
 from jaxspec.loading.head_kind import HEAD_METHODS, detect_method, may_be_head
-from jaxspec.loading.head_layout import match_head_tensors, with_standard_names
+from jaxspec.loading.head_layout import has_one_midlayer, match_head_tensors, with_standard_names
 from jaxspec.loading.hub import fetch_folder
 from jaxspec.loading.native import is_native
 from jaxspec.loading.weight_files import head_tensors
@@ -46,6 +46,10 @@ def _published_head(name: str, folder: Path, speculative: SpeculativeConfig, tar
         method = detect_method(raw, tensors) or (None if tensors else asked)
         if method is None:
             return None
+        if (folder / "mask_embedding.pt").exists():
+            raise ValueError("heads that keep the mask token's embedding in mask_embedding.pt are not supported")
+        if has_one_midlayer(stored):  # such a config is often a copy of the target's, with the target's depth
+            raw = raw | {"num_hidden_layers": 1}
         head = _fitted(parse_head_config(raw, method, tensors, target, _given_taps(speculative)), speculative, target)
         if tensors:  # random weights need only the config
             match_head_tensors(head, tensors)

@@ -1,12 +1,13 @@
 """Writes a head in the layout of the `speculators` package, which vLLM reads."""
 
 import json
+import logging
 from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import save_file
 
-from jaxspec.loading.config import Json
+from jaxspec.loading.config import Json, yarn_gain
 from jaxspec.loading.head_layout import head_layout
 from jaxspec.loading.weight_files import SINGLE_FILE
 from jaxspec.models.config import LinearScaling, Llama3Scaling, YarnScaling
@@ -16,12 +17,19 @@ from jaxspec.models.layers import Weights
 _ARCHITECTURES = {"eagle3": "Eagle3DraftModel", "dflash": "DFlashDraftModel"}
 _EAGLE_DEPTH = 3  # what vLLM drafts unless told otherwise
 
+logger = logging.getLogger("jaxspec")
+
 
 def export_speculators(
     folder: Path, config: HeadConfig, weights: Weights, *, target_name: str, target_architecture: str
 ) -> None:
     """`weights` include what the head borrows. No tap may be the target's final state, which the layout cannot name."""
     _check_expressible(config)
+    if _has_causal_blocks(config) and not all(map(config.slides, range(config.num_layers))):
+        logger.warning(
+            "only this head's sliding layers are causal within a block, but vLLM makes its other layers causal too, "
+            "so it may accept fewer drafts there"
+        )
     folder.mkdir(parents=True, exist_ok=True)
     save_file(_tensors(config, weights), folder / SINGLE_FILE, metadata={"format": "pt"})
     proposal = {"proposal_type": "greedy", "speculative_tokens": config.max_depth or _EAGLE_DEPTH}
@@ -59,6 +67,10 @@ def _check_expressible(config: HeadConfig) -> None:
             raise ValueError(f"cannot export this head: the speculators layout has no place for {obstacle}")
 
 
+def _has_causal_blocks(config: HeadConfig) -> bool:
+    return config.drafts_blocks and bool(config.sliding_layers) and not config.sliding_non_causal
+
+
 def _tensors(config: HeadConfig, weights: Weights) -> dict[str, np.ndarray]:
     layout = head_layout(config)
     if not config.drafts_blocks:  # an EAGLE-3 head is expected to bring its LM head, even if it is the target's
@@ -82,7 +94,8 @@ def _method_options(config: HeadConfig) -> Json:
             "block_size": config.block_size,
             "mask_token_id": config.mask_token_id,
             "sample_from_anchor": config.sample_from_anchor,
-            "sliding_window_non_causal": config.sliding_non_causal,
+            # If this is false, vLLM makes every layer causal, even in a head that has no sliding layer.
+            "sliding_window_non_causal": not _has_causal_blocks(config),
         }
     norms = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
     return {"eagle_aux_hidden_state_layer_ids": config.taps} | {name: getattr(config, name) for name in norms}
@@ -98,6 +111,7 @@ def _layer_config(config: HeadConfig) -> Json:
         "num_attention_heads": config.num_heads,
         "num_key_value_heads": config.num_kv_heads,
         "head_dim": config.head_dim,
+        "num_aux_hidden_states": len(config.taps),  # without this, vLLM sizes an EAGLE-3 fc for three taps
         "hidden_act": "silu",
         "max_position_embeddings": config.max_positions,
         "rms_norm_eps": config.rms_norm_eps,
@@ -118,4 +132,7 @@ def _rope_scaling(config: HeadConfig) -> Json:
         return {"rope_type": "default"}
     kind = {LinearScaling: "linear", Llama3Scaling: "llama3", YarnScaling: "yarn"}[type(config.rope_scaling)]
     renamed = {"original_max_positions": "original_max_position_embeddings"}
-    return {"rope_type": kind} | {renamed.get(key, key): value for key, value in vars(config.rope_scaling).items()}
+    rope = {"rope_type": kind} | {renamed.get(key, key): value for key, value in vars(config.rope_scaling).items()}
+    if isinstance(config.rope_scaling, YarnScaling):  # vLLM reads the gain from attn_factor, not attention_factor
+        rope["attn_factor"] = config.rope_scaling.attention_factor / yarn_gain(config.rope_scaling.factor)
+    return rope

@@ -8,6 +8,9 @@ from jaxspec.loading.config import Json, flag, parse_config, size
 from jaxspec.models.config import ModelConfig
 from jaxspec.models.head_config import HeadConfig
 
+# At any other value, these keys change a head's computation without adding a tensor that would reveal it.
+_FIXED_OPTIONS = {"is_neox_style": True, "attention_value_scale": 1, "input_embedding_scale": 1}
+
 
 def parse_head_config(
     raw: Json, method: str, names: Collection[str], target: ModelConfig, taps: tuple[int, ...] | None
@@ -19,6 +22,9 @@ def parse_head_config(
     own = parse_config(layer | {"architectures": None, "layer_types": None, "sliding_window": None})
     if options.get("num_target_layers") not in (None, target.num_layers):
         checks.refuse("num_target_layers", f"the target's {target.num_layers}", options["num_target_layers"])
+    for key, supported in _FIXED_OPTIONS.items():
+        if (value := (layer | options).get(key)) not in (None, supported):
+            checks.refuse(key, str(supported), value)
 
     drafts_blocks = method in ("dflash", "dspark")
     has_fc = method != "eagle3" or options.get("use_aux_hidden_state") is not False
@@ -50,8 +56,10 @@ def parse_head_config(
     if method == "eagle3":
         fields |= _norm_options(options)
     if drafts_blocks:
-        fields |= _block_options(options, method, own.vocab_size)
-    return HeadConfig(**vars(own) | fields | _sliding_options(layer, own.num_layers, is_speculators))
+        fields |= _block_options(options, method, own.vocab_size, is_speculators)
+    if sliding := _sliding_options(layer, own.num_layers, is_speculators):
+        fields |= sliding | {"sliding_non_causal": drafts_blocks and flag(options, "sliding_window_non_causal")}
+    return HeadConfig(**vars(own) | fields)
 
 
 def _stated_taps(raw: Json, target: ModelConfig) -> tuple[int, ...]:
@@ -59,6 +67,7 @@ def _stated_taps(raw: Json, target: ModelConfig) -> tuple[int, ...]:
     for section, key, shift in [
         (raw, "eagle_aux_hidden_state_layer_ids", 0),
         (raw, "aux_hidden_state_layer_ids", 0),
+        (raw, "aux_hidden_states_layer_ids", 1),
         (_object(raw, "eagle_config"), "eagle_aux_hidden_state_layer_ids", 1),
         (_object(raw, "dflash_config"), "target_layer_ids", 1),
         (raw, "target_layer_ids", 1),
@@ -86,20 +95,21 @@ def _norm_options(options: Json) -> Json:
     return norms
 
 
-def _block_options(options: Json, method: str, vocab_size: int) -> Json:
+def _block_options(options: Json, method: str, vocab_size: int, is_speculators: bool) -> Json:
     for key in ("causal", "is_causal", "use_swa"):
         if options.get(key):
             raise ValueError(f"block heads with {key} are not supported")
     rank = checks.integer("markov_rank", options.get("markov_rank", 0), 0, vocab_size) if method == "dspark" else 0
     if rank:
         checks.choice("markov_head_type", options.get("markov_head_type", "vanilla"), ["vanilla"])
-    from_anchor = flag({"sample_from_anchor": method == "dspark"} | options, "sample_from_anchor")
+    # A speculators config without this key predates it, and its head was trained to draft nothing from the anchor.
+    default = {"sample_from_anchor": method == "dspark" and not is_speculators}
+    from_anchor = flag(default | options, "sample_from_anchor")
     return {
         "block_size": checks.integer("block_size", options.get("block_size"), 1 if from_anchor else 2),
         "mask_token_id": checks.integer("mask_token_id", options.get("mask_token_id"), 0, vocab_size - 1),
         "sample_from_anchor": from_anchor,
         "markov_rank": rank,
-        "sliding_non_causal": flag(options, "sliding_window_non_causal"),
     }
 
 

@@ -28,9 +28,16 @@ def with_standard_names(stored: Tensors) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for name, tensor in stored.items():
         standard = re.sub(r"^midlayer\.", "layers.0.", name.removeprefix("model."))
+        standard = re.sub(r"^markov_w", "markov_head.markov_w", standard)
         if tensors.setdefault(standard, tensor) is not tensor:
             raise ValueError(f"the weights hold both {name!r} and {tensors[standard].name!r}")
     return tensors
+
+
+def has_one_midlayer(stored: Tensors) -> bool:
+    """Whether the only layer is `midlayer`. The code that uses this name builds one layer whatever the config says."""
+    modules = {name.removeprefix("model.").partition(".")[0] for name in stored}
+    return "midlayer" in modules and "layers" not in modules
 
 
 def head_layout(config: HeadConfig) -> Layout:
@@ -51,23 +58,42 @@ def match_head_tensors(config: HeadConfig, tensors: Tensors) -> dict[str, list[S
             )
     matched = match_layout(layout, {name: t for name, t in tensors.items() if name not in _VOCABULARY + _UNUSED})
     ids = _token_ids(config, tensors)
+    if (np.diff(ids) < 0).any():
+        # Sorting the rows gives the same drafts. Exports need ascending ids, and a whole vocabulary keeps no ids.
+        if not config.has_lm_head:
+            raise ValueError("'d2t' reorders the vocabulary, but the weights lack 'lm_head.weight'")
+        order = np.argsort(ids)
+        ids = ids[order]
+        for name in matched.keys() & {"head.weight", "markov_head.weight"}:
+            matched[name] = [_with_rows_in_order(tensor, order) for tensor in matched[name]]
     if config.draft_vocab_size is not None:
         matched["token_ids"] = [StoredTensor("d2t", "I32", ids.shape, lambda: ids)]
     return matched
 
 
+def _with_rows_in_order(tensor: StoredTensor, order: np.ndarray) -> StoredTensor:
+    return tensor._replace(read=lambda: tensor.read()[order])
+
+
 def _token_ids(config: HeadConfig, tensors: Tensors) -> np.ndarray:
-    ids = np.arange(config.draft_vocab_size or config.vocab_size)
+    """The target's id for each row of the head's LM head."""
+    rows = ids = np.arange(config.draft_vocab_size or config.vocab_size)
     if offsets := tensors.get("d2t"):
         if offsets.dtype not in ("I32", "I64") or offsets.shape != ids.shape:
             raise ValueError(f"'d2t' must hold {len(ids)} integers, not {offsets.dtype} of shape {offsets.shape}")
-        ids = ids + offsets.read()
+        ids = rows + offsets.read()
     elif config.draft_vocab_size is not None:
         raise ValueError("the weights lack 'd2t', which draft_vocab_size calls for")
-    if ids.min() < 0 or ids.max() >= config.vocab_size or (np.diff(ids) <= 0).any():
-        raise ValueError("'d2t' does not hold offsets to ascending ids in the target's vocabulary")
+    if ids.min() < 0 or ids.max() >= config.vocab_size or len(np.unique(ids)) < len(ids):
+        raise ValueError("'d2t' does not hold offsets to distinct ids in the target's vocabulary")
     if mask := tensors.get("t2d"):
-        is_mask = mask.dtype == "BOOL" and mask.shape == (config.vocab_size,)
-        if not is_mask or not np.array_equal(np.flatnonzero(mask.read()), ids):
+        if mask.dtype != "BOOL" or mask.shape != (config.vocab_size,):
+            raise ValueError(f"'t2d' is not a mask of the target's {config.vocab_size} tokens")
+        kept = np.flatnonzero(mask.read())
+        # Trainers start t2d as all false or all true, and d2t as zeros. Drafting needs only d2t to be filled in.
+        if len(kept) in (0, config.vocab_size):
+            if config.draft_vocab_size is not None and np.array_equal(ids, rows):
+                raise ValueError("'d2t' and 't2d' were never filled in, so the draft vocabulary is unknown")
+        elif not np.array_equal(kept, np.sort(ids)):
             raise ValueError("'t2d' is not a mask of the target's tokens that 'd2t' keeps")
     return ids.astype(np.int32)

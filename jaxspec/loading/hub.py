@@ -1,5 +1,6 @@
 """Finds a model's files: in a local folder, in the Hugging Face cache, or on the hub."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,6 +15,8 @@ from jaxspec.loading.files import one_line
 
 SMALL_FILES = [
     "config.json",
+    "adapter_config.json",
+    "mask_embedding.pt",
     "jaxspec.json",
     "generation_config.json",
     "model.safetensors.index.json",
@@ -25,6 +28,10 @@ SMALL_FILES = [
     "chat_template.json",
     "additional_chat_templates/*.jinja",
 ]
+# Other programs often leave these out of the cache, and a model loads without them.
+_OPTIONAL_FILES = ("adapter_config.json", "special_tokens_map.json", "added_tokens.json")
+
+logger = logging.getLogger("jaxspec")
 
 
 def fetch_folder(model: str | os.PathLike, revision: str | None = None) -> Path:
@@ -43,6 +50,19 @@ def fetch_folder(model: str | os.PathLike, revision: str | None = None) -> Path:
         raise ValueError(f"there is no folder {name!r}; check the path")
     with _explaining_failure(name, revision):
         return Path(_download_small_files(name, revision))
+
+
+def fetch_tokenizer_folder(tokenizer: str | os.PathLike, model_revision: str | None) -> Path:
+    """A separate tokenizer takes the model's revision, as in vLLM. Its repository need not have that revision,
+    which is often a commit of the model's own, and then its default branch is used."""
+    if model_revision is None:
+        return fetch_folder(tokenizer)
+    try:
+        return fetch_folder(tokenizer, model_revision)
+    except ValueError as error:
+        folder = fetch_folder(tokenizer)
+        logger.warning("using the tokenizer's default branch, not revision %r: %s", model_revision, error)
+        return folder
 
 
 def fetch_files(model: str, folder: Path, filenames: Iterable[str]) -> None:
@@ -71,8 +91,9 @@ def _download_small_files(model: str, revision: str | None) -> str:
     except Exception:
         # The hub's client falls back on the cache for some failures only, and not for a pinned commit.
         with suppress(errors.LocalEntryNotFoundError):
-            cached = snapshot_download(model, revision=revision, allow_patterns=SMALL_FILES, local_files_only=True)
-            if Path(cached, "config.json").exists() or Path(cached, "jaxspec.json").exists():
+            needed = [name for name in SMALL_FILES if name not in _OPTIONAL_FILES]
+            cached = snapshot_download(model, revision=revision, allow_patterns=needed, local_files_only=True)
+            if any(Path(cached, name).exists() for name in ("config.json", "jaxspec.json", "tokenizer.json")):
                 return cached
         raise
 

@@ -56,6 +56,16 @@ def test_end_tokens_come_from_both_configs(copy_model):
     assert open_checkpoint(folder).end_token_ids == {0, 5, 7}
 
 
+def test_end_tokens_outside_the_vocabulary_are_dropped(copy_model):
+    assert open_checkpoint(copy_model("smollm2", eos_token_id=[39, 40, 2**40])).end_token_ids == {39}
+
+
+def test_an_adapter_is_called_one(tmp_path):
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    with pytest.raises(ValueError, match="is an adapter"):
+        open_checkpoint(tmp_path)
+
+
 @pytest.mark.parametrize("keep_embedding", [True, False])
 def test_a_tied_head_may_be_stored(copy_model, keep_embedding):
     folder = copy_model("smollm2")

@@ -58,6 +58,19 @@ def test_scaling_stretches_the_context_once(scaling, stated, expected):
     assert parse(rope_scaling=scaling, max_position_embeddings=stated).max_positions == expected
 
 
+@pytest.mark.parametrize(
+    ("settings", "gain"),
+    [
+        ({}, 1.138629),
+        ({"attn_factor": 0.8782488562869419}, 1),  # as in DeepSeek-R1-0528-Qwen3-8B
+        ({"attn_factor": 2, "attention_factor": 2.277259}, 2.277259),
+        ({"attn_factor": 1, "attention_factor": 1.5}, 1.5),
+    ],
+)
+def test_yarns_attn_factor_multiplies_the_usual_gain(settings, gain):
+    assert parse(rope_scaling=YARN | settings).rope_scaling.attention_factor == pytest.approx(gain)
+
+
 def test_yarn_without_a_factor_takes_the_ratio_of_the_contexts():
     assert parse(rope_scaling=YARN | {"factor": None}, max_position_embeddings=3000).rope_scaling.factor == 3
 
@@ -94,7 +107,10 @@ def test_a_window_that_never_applies_is_accepted(settings):
         ({"rope_scaling": {"factor": 2}}, "rope_type"),
         ({"rope_scaling": {"type": "linear"}}, "factor"),
         ({"rope_scaling": LLAMA3 | {"high_freq_factor": 0.5}}, "high_freq_factor"),
-        ({"rope_scaling": YARN | {"attn_factor": 0.8}}, "attn_factor"),
+        ({"rope_scaling": YARN | {"attn_factor": 0.8, "attention_factor": 1.5}}, "attn_factor and attention_factor"),
+        ({"rope_scaling": YARN | {"extrapolation_factor": 0.5}}, "extrapolation_factor"),
+        ({"rope_scaling": YARN | {"apply_yarn_scaling": False}}, "apply_yarn_scaling"),
+        ({"architectures": ["GraniteMoeSharedHybridForCausalLM"]}, "GraniteMoeSharedHybridForCausalLM"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "gelu"),

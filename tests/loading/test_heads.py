@@ -12,13 +12,14 @@ import pytest
 from jaxspec import LLM, SamplingParams
 from jaxspec.bench.models import folder_of
 from jaxspec.loading.checkpoint import load_weights, open_checkpoint
+from jaxspec.loading.convert import check_exportable
 from jaxspec.loading.export import export_speculators
 from jaxspec.loading.files import list_tensors
 from jaxspec.loading.native import save_native
-from jaxspec.models.config import ModelConfig
+from jaxspec.models.config import ModelConfig, YarnScaling
 from jaxspec.models.heads import with_borrowed
 from tests.drafters.harness import open_head
-from tests.drafters.layouts import HIDDEN, KEPT_IDS, LAYOUTS, TARGET, VOCAB, random_tensors, write_head
+from tests.drafters.layouts import HIDDEN, KEPT_IDS, LAYOUTS, TARGET, VOCAB, random_tensors, tensors_of, write_head
 
 SPECULATORS = Path(__file__).parents[1] / "drafters" / "fixtures"
 EAGLE, EAGLE3, DFLASH, DSPARK = "yuhuili-eagle", "specforge-eagle3", "z-lab-dflash", "deepspec-dspark"
@@ -68,6 +69,11 @@ def test_the_speculators_layout_names_layers_by_their_input(name, taps):
         (EAGLE3, {}, {"lm_head.weight": None}, "lack 'lm_head.weight'"),
         (EAGLE3, {}, {"d2t": None}, "lack 'd2t'"),
         (EAGLE3, {}, {"d2t": KEPT_IDS}, "'d2t' does not hold offsets"),
+        (EAGLE3, {}, {"d2t": -np.arange(16)}, "'d2t' does not hold offsets to distinct ids"),
+        (EAGLE3, {}, {"d2t": np.zeros(16, int), "t2d": np.zeros(VOCAB, bool)}, "never filled in"),
+        (EAGLE3, {}, {"d2t": np.zeros(16, int), "t2d": np.ones(VOCAB, bool)}, "never filled in"),
+        (DFLASH, {}, {"d2t": np.arange(VOCAB)[::-1] - np.arange(VOCAB)}, "'d2t' reorders the vocabulary"),
+        (DFLASH, {"num_hidden_layers": 3}, {}, "lack 'layers.2"),
         (EAGLE3, {}, {"d2t": ONES}, "'d2t' must hold 16 integers"),
         (EAGLE3, {}, {"t2d": np.arange(VOCAB) < 16}, "'t2d' is not a mask"),
         (EAGLE3, {"eagle_config": {TAPS: [1, 2]}}, {}, r"its fc has shape \(16, 48\)"),
@@ -78,6 +84,9 @@ def test_the_speculators_layout_names_layers_by_their_input(name, taps):
         (DFLASH, {"num_target_layers": 36}, {}, "num_target_layers must be the target's 12"),
         (DFLASH, {"dflash_config": {}}, {}, "mask_token_id"),
         (DFLASH, {"block_size": 1}, {}, "block_size"),
+        (DFLASH, {"is_neox_style": False}, {}, "is_neox_style must be True"),
+        (DFLASH, {"dflash_config": {"attention_value_scale": 0.6}}, {}, "attention_value_scale must be 1"),
+        (DFLASH, {"dflash_config": {"input_embedding_scale": 12}}, {}, "input_embedding_scale must be 1"),
         (DFLASH, {"is_causal": True}, {}, "is_causal"),
         (DFLASH, {"layer_types": ["sliding_attention"] * 2, "sliding_window": 8}, {}, "sliding_attention"),
         (DSPARK, {"markov_head_type": "gated"}, {}, "markov_head_type"),
@@ -87,6 +96,55 @@ def test_the_speculators_layout_names_layers_by_their_input(name, taps):
 def test_a_head_that_we_would_compute_wrongly_is_refused(tmp_path, name, config, tensors, message):
     with pytest.raises(ValueError, match=f"cannot run '{tmp_path}': .*{message}"):
         open_head(write_head(tmp_path, name, config, tensors))
+
+
+def test_a_head_with_a_separate_mask_embedding_is_refused(tmp_path):
+    (write_head(tmp_path, DFLASH) / "mask_embedding.pt").touch()
+    with pytest.raises(ValueError, match=r"mask_embedding\.pt are not supported"):
+        open_head(tmp_path)
+
+
+def assert_same_head(folder, other):
+    heads = open_head(folder), open_head(other)
+    assert heads[0].config == heads[1].config
+    np.testing.assert_equal(*(jax.device_get(load_weights(head, jnp.float32)) for head in heads))
+
+
+@pytest.mark.parametrize(
+    ("config", "tensors"),
+    [
+        ({"num_hidden_layers": 40}, {}),
+        ({}, {"t2d": np.zeros(VOCAB, bool)}),
+        ({}, {"t2d": np.ones(VOCAB, bool)}),
+        ({"eagle_config": None, "aux_hidden_states_layer_ids": [0, 3, 10]}, {}),
+    ],
+    ids=["the target's depth", "t2d all false", "t2d all true", "AngelSlim's layer ids"],
+)
+def test_variants_of_an_eagle3_head_load_as_the_same_head(tmp_path, config, tensors):
+    assert_same_head(write_head(tmp_path / "a", EAGLE3, config, tensors), write_head(tmp_path / "b", EAGLE3))
+
+
+def test_markov_tensors_may_lack_their_prefix(tmp_path):
+    markov = {name: x for name, x in tensors_of(LAYOUTS[DSPARK]).items() if name.startswith("markov_head.")}
+    renamed = dict.fromkeys(markov) | {name.removeprefix("markov_head."): x for name, x in markov.items()}
+    assert_same_head(write_head(tmp_path / "a", DSPARK, tensors=renamed), write_head(tmp_path / "b", DSPARK))
+
+
+@pytest.mark.parametrize(("name", "ids"), [(EAGLE3, KEPT_IDS), (DSPARK, np.arange(VOCAB))])
+def test_a_draft_vocabulary_may_be_in_any_order(tmp_path, name, ids):
+    order, stored = np.random.default_rng(0).permutation(len(ids)), tensors_of(LAYOUTS[name])
+    shuffled = {key: stored[key][order] for key in stored.keys() & {"lm_head.weight", "markov_head.markov_w2.weight"}}
+    shuffled["d2t"] = ids[order] - np.arange(len(ids))
+    assert_same_head(write_head(tmp_path / "a", name, tensors=shuffled), write_head(tmp_path / "b", name))
+
+
+def test_dspark_drafts_from_the_anchor_by_default_only_outside_the_speculators_layout(tmp_path):
+    path = copy_speculators(tmp_path / "a", "dspark") / "config.json"
+    config = json.loads(path.read_text())
+    del config["sample_from_anchor"]
+    path.write_text(json.dumps(config))
+    assert not open_head(path.parent).config.sample_from_anchor
+    assert open_head(write_head(tmp_path / "b", DSPARK)).config.sample_from_anchor
 
 
 @pytest.mark.parametrize("kind", ["peagle", "dflash2", "mtp"])
@@ -206,11 +264,48 @@ def test_an_export_brings_the_lm_head_that_eagle3_borrowed(tmp_path):
     assert open_head(tmp_path).config == replace(config, has_lm_head=True)
 
 
+def exported_config(folder, name, **changes):
+    head = open_head(SPECULATORS / name)
+    export(folder, config := replace(head.config, **changes), load_weights(head, jnp.float32))
+    assert open_head(folder).config == config
+    return json.loads((folder / "config.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "non_causal", "warns"),
+    [
+        ("dflash", {}, True, False),
+        ("dflash-sliding", {"sliding_non_causal": True}, True, False),
+        ("dflash-sliding", {"sliding_layers": (0, 1)}, False, False),
+        ("dflash-sliding", {}, False, True),
+    ],
+)
+def test_an_export_is_causal_for_vllm_only_if_it_was_trained_so(tmp_path, caplog, name, changes, non_causal, warns):
+    assert exported_config(tmp_path, name, **changes)["sliding_window_non_causal"] is non_causal
+    assert ("vLLM makes its other layers causal" in caplog.text) == warns
+
+
+def test_an_export_tells_vllm_its_number_of_taps_and_its_yarn_gain(tmp_path):
+    config = exported_config(tmp_path, "eagle3-fc-norm", rope_scaling=YarnScaling(4.0, 1024, 1.0))
+    assert config["transformer_layer_config"]["num_aux_hidden_states"] == 2
+    assert config["transformer_layer_config"]["rope_parameters"]["attn_factor"] == pytest.approx(0.878249)
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"method": "dspark"}, "'dspark'"), ({"qk_norm": False}, "query and key norms"), ({"qkv_bias": True}, "biases")],
+    [
+        ({"method": "dspark"}, "'dspark'"),
+        ({"qk_norm": False}, "query and key norms"),
+        ({"qkv_bias": True}, "biases"),
+    ],
 )
 def test_an_export_that_would_be_misread_is_refused(tmp_path, change, message):
     with pytest.raises(ValueError, match=message):
         export(tmp_path, replace(open_head(SPECULATORS / "dflash").config, **change), {})
     assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("taps", [(4, 1), (1, 1)])
+def test_taps_that_vllm_would_reorder_are_not_exported(taps):
+    with pytest.raises(ValueError, match="distinct taps in ascending order"):
+        check_exportable(replace(open_head(SPECULATORS / "dflash").config, taps=taps), TARGET)

@@ -1,3 +1,4 @@
+import json
 import shutil
 from fnmatch import fnmatch
 from pathlib import Path
@@ -104,6 +105,31 @@ def test_a_cached_model_loads_offline(copy_model, cache, revision):
     (cache / "refs" / "main").write_text(COMMIT)
     checkpoint = open_checkpoint(MODEL, revision)
     assert load_weights(checkpoint, jnp.float32).keys() == checkpoint.config.weight_shapes().keys()
+
+
+def add_to_cache(cache, branch, commit, names, not_downloaded=()):
+    """Caches empty files, with the listing of the repository that the hub's client keeps beside them."""
+    listing = {name: {"size": 1, "blob_id": commit} for name in [*names, *not_downloaded]}
+    files = {f"refs/{branch}": commit, f"trees/{commit}.json": json.dumps({"format_version": 1, "files": listing})}
+    for name, content in (files | {f"snapshots/{commit}/{name}": "" for name in names}).items():
+        (cache / name).parent.mkdir(parents=True, exist_ok=True)
+        (cache / name).write_text(content)
+
+
+@pytest.mark.parametrize("cached", ["config.json", "tokenizer.json"])
+def test_an_offline_cache_may_lack_the_special_tokens_map(cache, cached):
+    add_to_cache(cache, "main", COMMIT, [cached], not_downloaded=["special_tokens_map.json"])
+    assert hub.fetch_folder(MODEL).name == COMMIT
+
+
+def test_a_separate_tokenizer_takes_the_models_revision_if_it_has_it(cache, caplog):
+    add_to_cache(cache, "main", COMMIT, ["tokenizer.json"])
+    add_to_cache(cache, "v2", "a" * 40, ["tokenizer.json"])
+    assert hub.fetch_tokenizer_folder(MODEL, "v2").name == "a" * 40
+    assert hub.fetch_tokenizer_folder(MODEL, None).name == COMMIT
+    assert "default branch" not in caplog.text
+    assert hub.fetch_tokenizer_folder(MODEL, "v3").name == COMMIT
+    assert "default branch, not revision 'v3'" in caplog.text
 
 
 @pytest.mark.parametrize(
