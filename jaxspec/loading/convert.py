@@ -1,5 +1,6 @@
 """Rewrites a checkpoint in the native format, or a head in the speculators layout."""
 
+import logging
 from pathlib import Path
 
 import jax
@@ -16,6 +17,8 @@ from jaxspec.models.config import ModelConfig
 from jaxspec.models.head_config import HeadConfig
 from jaxspec.models.heads import with_borrowed
 from jaxspec.models.layers import Weights
+
+logger = logging.getLogger("jaxspec")
 
 
 def convert(model: str, output: Path, *, target: str | None, revision: str | None, dtype: str, layout: str) -> None:
@@ -47,7 +50,8 @@ def check_exportable(head: HeadConfig, target: ModelConfig) -> None:
     if target.num_layers in head.taps:
         raise ValueError(f"the speculators layout cannot name tap {target.num_layers}, the target's final state")
     if list(head.taps) != sorted(set(head.taps)):
-        raise ValueError(f"an export needs distinct taps in ascending order, as vLLM reads them, not {list(head.taps)}")
+        # This is not refused, because the speculators package and jaxspec read such an export correctly.
+        logger.warning("vLLM will misread this export: it needs distinct, ascending taps, not %s", list(head.taps))
 
 
 def save_speculators(folder: Path, head: HeadConfig, weights: Weights, target: Checkpoint) -> None:

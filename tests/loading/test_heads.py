@@ -305,7 +305,7 @@ def test_an_export_that_would_be_misread_is_refused(tmp_path, change, message):
     assert not any(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("taps", [(4, 1), (1, 1)])
-def test_taps_that_vllm_would_reorder_are_not_exported(taps):
-    with pytest.raises(ValueError, match="distinct taps in ascending order"):
-        check_exportable(replace(open_head(SPECULATORS / "dflash").config, taps=taps), TARGET)
+@pytest.mark.parametrize(("taps", "warns"), [((1, 4), False), ((4, 1), True), ((1, 1), True)])
+def test_exporting_taps_that_vllm_would_reorder_warns(caplog, taps, warns):
+    check_exportable(replace(open_head(SPECULATORS / "dflash").config, taps=taps), TARGET)
+    assert ("distinct, ascending taps" in caplog.text) == warns
