@@ -48,6 +48,9 @@ def detect_format(source: Source, column: str | None) -> Format:
         return Format.JSONL if is_bad_first_row else Format.JSON
     if re.match(r'\{\s*\n\s*"', head):
         raise ValueError(f"{source.name} spreads an object over lines; write one object a line, or a JSON array")
+    first_object = objects.index(True) if any(objects) else len(lines)
+    if any(re.match(r'\s*\[\s*\{\s*"', "".join(lines[start:])) for start in range(1, first_object)):
+        raise ValueError(f"{source.name} has {lines[0][:40]!r} above its JSON array; delete that, or pass --format")
     if is_named_json or any(objects[:1]) or 2 * sum(objects) > len(objects):
         return Format.JSONL
     if "\0" in head:

@@ -148,6 +148,8 @@ def test_a_bad_row_fails_alone(name, template, bad, cause):
         ("in.json", '[{"prompt": "a"}, {"prompt": "b', "cut short, or item 2"),
         ("in.json", '[{"prompt": "a"}] more', "more text follows"),
         ("in.json", '{\n  "prompt": "a"\n}', "one object a line"),
+        ("in.json", "// exported today\n" + json.dumps(ROWS, indent=2), "'// exported today' above its JSON array"),
+        ("in", f"```json\n{json.dumps(ROWS)}\n```", "'```json' above its JSON array"),
         ("in.txt", "Title\nid,prompt\n1,a", "--format"),
         ("in.txt", "some\0binary\0", "zero bytes"),
         ("in.jsonl", gzip.compress(b"{}"), "gzip"),
