@@ -5,7 +5,7 @@ from contextlib import closing
 from typing import TYPE_CHECKING
 
 from jaxspec.batch.request import Dialect, Record, Request
-from jaxspec.batch.rows import Row
+from jaxspec.batch.source import Row
 from jaxspec.batch.tasks import Task
 
 if TYPE_CHECKING:

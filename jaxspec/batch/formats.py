@@ -1,4 +1,4 @@
-"""Tells an input's format, and reads its rows with the matching reader."""
+"""Detects an input's format, and reads its rows with the matching reader."""
 
 import re
 from collections.abc import Iterator
@@ -6,12 +6,11 @@ from enum import StrEnum
 
 from jaxspec.batch.fields import INTEGER_FIELDS
 from jaxspec.batch.json_rows import read_json_array, read_json_lines
-from jaxspec.batch.rows import Row, filled_lines, text_problem
-from jaxspec.batch.source import Source
+from jaxspec.batch.source import Row, Source, nonblank_lines, text_problem
 from jaxspec.batch.table_rows import HEADER_WITHIN_LINES, find_header, read_csv, read_parquet
 
 HEAD_CHARACTERS = 1 << 16
-_FOREIGN_MAGIC = {
+_UNSUPPORTED_SIGNATURES = {
     b"\x1f\x8b": "compressed with gzip; unpack it, or pipe it in with `zcat FILE | jaxspec batch -i - ...`",
     b"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it first",
     b"PK\x03\x04": "a zip archive or an Excel workbook; unpack it, or save the sheet as CSV",
@@ -32,7 +31,7 @@ class Format(StrEnum):
 def detect_format(source: Source, column: str | None) -> Format:
     if source.magic == b"PAR1" or source.suffix == ".parquet":
         return Format.PARQUET
-    for magic, advice in _FOREIGN_MAGIC.items():
+    for magic, advice in _UNSUPPORTED_SIGNATURES.items():
         if source.magic.startswith(magic):
             raise ValueError(f"{source.name} is {advice}")
     if source.suffix in (".csv", ".tsv"):
@@ -64,7 +63,7 @@ def detect_format(source: Source, column: str | None) -> Format:
 
 
 def read_rows(source: Source, file_format: Format, column: str | None) -> Iterator[Row]:
-    """Every row in order, readable or not. Raises ValueError if the rows cannot be told apart."""
+    """Yields every row in order, including unreadable ones. Raises ValueError if it cannot find where rows start."""
     try:
         for number, row in enumerate(_read(source, file_format, column), start=1):
             row.number = number
@@ -75,7 +74,7 @@ def read_rows(source: Source, file_format: Format, column: str | None) -> Iterat
 
 
 def restore_integers(row: Row) -> None:
-    """pandas writes a column of integers as floats as soon as one is missing."""
+    """Turns 5.0 back into 5, because pandas writes a column of integers as floats if any value is missing."""
     for name in ("id", *INTEGER_FIELDS):
         if isinstance(value := row.fields.get(name), float) and value.is_integer():
             row.fields[name] = int(value)
@@ -92,9 +91,9 @@ def _read(source: Source, file_format: Format, column: str | None) -> Iterator[R
                 yield from read_json_lines(stream)
             case Format.JSON:
                 yield from read_json_array(stream)
-            case Format.CSV | Format.TSV:  # the header shows the delimiter
+            case Format.CSV | Format.TSV:  # The reader takes the delimiter from the header.
                 yield from read_csv(stream, column)
             case Format.TEXT:
-                for line, text in filled_lines(stream):
+                for line, text in nonblank_lines(stream):
                     problem = text_problem(text)
                     yield Row(line, error=problem) if problem else Row(line, {column or "prompt": text})

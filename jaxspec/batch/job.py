@@ -1,4 +1,4 @@
-"""The batch job: check everything that can be checked, load the model, run the missing rows, sort."""
+"""Runs a batch job: checks the input and output, loads the model, answers the missing rows and sorts the results."""
 
 import dataclasses
 import os
@@ -38,7 +38,7 @@ class Job:
     input: Path
     output: Path
     engine: EngineConfig
-    sampling: dict[str, Any]  # `SamplingParams` fields, for rows that do not set them
+    sampling: dict[str, Any]  # Fields of `SamplingParams`, for rows that do not set them.
     chat: bool = False
     file_format: Format | None = None
     column: str | None = None
@@ -50,7 +50,8 @@ class Job:
 
 
 def load_frontend(config: EngineConfig) -> AbstractContextManager["Frontend"]:
-    from jaxspec.frontend import Frontend  # imports JAX, which a job that cannot start should not wait for
+    # Importing JAX is slow, so it is left until the job is known to be able to start.
+    from jaxspec.frontend import Frontend
 
     return Frontend(config)
 
@@ -66,7 +67,7 @@ def run_job(job: Job) -> int:
         tasks = Tasks(source, file_format, job.column, defaults, str(job.engine.model), job.shard)
         with lock_resume_file(output, _settings(job, source, file_format)) as resume_file:
             journal = Journal(output, resume_file, job.overwrite)
-            total, runnable, last_line = _survey(tasks)
+            total, runnable, last_line = _count_rows(tasks)
             journal.load(last_line)
             notes = [f"{journal.num_rows:,} from an earlier run"] if journal.num_rows else []
             if runnable and journal.num_rows < total:
@@ -75,7 +76,7 @@ def run_job(job: Job) -> int:
                 )
                 notes.append(_generate(job, tasks, journal, total))
             else:
-                with _saving(journal, job.output):
+                with _writing_output(journal, job.output):
                     for row, problem in tasks if journal.num_rows < total else ():
                         if row.line not in journal:
                             journal.append(row.line, tasks.dialect.failure(row, str(problem)))
@@ -88,12 +89,12 @@ def run_job(job: Job) -> int:
 
 
 def _generate(job: Job, tasks: Tasks, journal: Journal, total: int) -> str:
-    """Runs the rows that the journal lacks, and returns the speed."""
+    """Runs the rows that the journal lacks, and returns the speed as text for the summary."""
     missing = ((row, request) for row, request in tasks if row.line not in journal)
     with ExitStack() as stack:
         counters: Counts
         if job.ray:
-            from jaxspec.batch.cluster import start_workers  # Ray is an extra
+            from jaxspec.batch.cluster import start_workers  # Ray is an optional dependency.
 
             workers = start_workers(job.engine, tasks.dialect, missing, total - journal.num_rows, job.ray_workers)
             counters, save_all = stack.enter_context(workers)
@@ -101,7 +102,7 @@ def _generate(job: Job, tasks: Tasks, journal: Journal, total: int) -> str:
             frontend = stack.enter_context(load_frontend(job.engine))
             counters, save_all = frontend.counters, partial(answer, frontend, tasks.dialect, missing)
         speed = Speed(counters)
-        with _saving(journal, job.output), progress_bar(speed, journal.num_rows, total) as show_progress:
+        with _writing_output(journal, job.output), progress_bar(speed, journal.num_rows, total) as show_progress:
 
             def save(line: int, record: Record) -> None:
                 journal.append(line, record)
@@ -120,8 +121,11 @@ def _check_ray(job: Job) -> None:
         raise ValueError("--ray needs Ray Data, which is the `ray` extra: pip install 'ray[data]'")
 
 
-def _survey(tasks: Tasks) -> tuple[int, int, int]:
-    """Reads the whole input, so that a flaw near its end is found now and not hours from now."""
+def _count_rows(tasks: Tasks) -> tuple[int, int, int]:
+    """Returns the number of rows, the number of valid rows and the last row's line.
+
+    It reads the whole input, so a fault near the end of the file stops the job before the model loads.
+    """
     total = runnable = last_line = 0
     for row, request in tasks:
         total, runnable, last_line = total + 1, runnable + isinstance(request, Request), row.line
@@ -129,8 +133,8 @@ def _survey(tasks: Tasks) -> tuple[int, int, int]:
 
 
 @contextmanager
-def _saving(journal: Journal, output: Path) -> Iterator[None]:
-    """Writes and sorts the output, and says how to go on if that is cut short."""
+def _writing_output(journal: Journal, output: Path) -> Iterator[None]:
+    """Writes and sorts the output, and tells the user how to resume after an interruption or a write error."""
     saved = f"rows are saved in {quoted(output)}; run the command again, without --overwrite, to resume"
     try:
         with journal.writing():
@@ -147,7 +151,7 @@ def _checked_output(job: Job) -> Path:
     name = quoted(job.output)
     if job.output == Path("-") or (job.output.exists() and not job.output.is_file()):
         raise ValueError(f"the output must be a regular file, which {name} is not")
-    output = Path(os.path.realpath(job.output))  # sorting replaces the file, and must not replace a link to it
+    output = Path(os.path.realpath(job.output))  # Sorting must replace the file itself, not a link to it.
     if not output.parent.is_dir():
         raise ValueError(f"the folder of the output {name} does not exist")
     if not os.access(output.parent, os.W_OK) or (output.exists() and not os.access(output, os.W_OK)):
@@ -171,7 +175,7 @@ def _check_output_suffix(job: Job, output: Path) -> None:
 
 
 def _settings(job: Job, source: Source, file_format: Format) -> dict[str, Any]:
-    """Everything that can change a result. These names are part of the resume format."""
+    """Returns everything that can change a result. The names are stored in the resume file, so they must not change."""
     engine = job.engine.result_settings()
     drafter = (engine["speculative_config"] or {}).get("model")  # This is None unless the drafter can change results.
     return {

@@ -1,4 +1,4 @@
-"""Readers of JSON Lines and of a JSON array. Each row is parsed apart, so a broken one fails alone."""
+"""Readers of JSON Lines and of a JSON array. Each row is parsed separately, so a broken row does not affect others."""
 
 import re
 from collections.abc import Iterator
@@ -6,22 +6,22 @@ from typing import Any, TextIO
 
 import msgspec
 
-from jaxspec.batch.rows import MAX_ROW_CHARACTERS, Row, filled_lines, text_problem
+from jaxspec.batch.source import MAX_ROW_CHARACTERS, Row, nonblank_lines, text_problem
 
-MAX_NESTING = 64  # far below the depth at which writing the row back would overflow the stack
+MAX_NESTING = 64  # This is far below the depth at which writing the row to the output would overflow the stack.
 CHUNK_CHARACTERS = 1 << 16
 _PUNCTUATION = re.compile(r'\\.|["\[\]{},]', re.DOTALL)
 
 
 def read_json_lines(stream: TextIO) -> Iterator[Row]:
-    for line, text in filled_lines(stream):
-        yield _row(line, text)
+    for line, text in nonblank_lines(stream):
+        yield _parse_row(line, text)
 
 
 def read_json_array(stream: TextIO) -> Iterator[Row]:
     items = filter(None, map(str.strip, _array_items(stream)))
     for position, text in enumerate(items, start=1):
-        yield _row(position, f'{{"prompt":{text}}}' if text.startswith('"') else text)
+        yield _parse_row(position, f'{{"prompt":{text}}}' if text.startswith('"') else text)
 
 
 def parse_json(text: str) -> Any:
@@ -30,21 +30,21 @@ def parse_json(text: str) -> Any:
         if text.count("[") + text.count("{") <= MAX_NESTING or not _nests_deeper(value, MAX_NESTING):
             return value
     except msgspec.DecodeError as error:
-        raise ValueError(f"the row is not valid JSON: {_flaw(text, error)}") from None
+        raise ValueError(f"the row is not valid JSON: {_describe_error(text, error)}") from None
     except RecursionError:
         pass
     raise ValueError(f"the row is nested deeper than the limit of {MAX_NESTING} levels")
 
 
-def _flaw(text: str, error: msgspec.DecodeError) -> str:
-    """Quotes the place, since a byte offset does not show that the cause is a NaN, a comment or a Markdown fence."""
-    flaw = str(error).removeprefix("JSON is malformed: ")
-    if match := re.fullmatch(r"invalid character \(byte (\d+)\)", flaw):
-        return f"{flaw} at {text.encode()[int(match[1]) :].decode(errors='replace')[:20]!r}"
-    return flaw
+def _describe_error(text: str, error: msgspec.DecodeError) -> str:
+    """Quotes the invalid text, since a byte offset alone does not reveal a NaN, a comment or a Markdown fence."""
+    description = str(error).removeprefix("JSON is malformed: ")
+    if match := re.fullmatch(r"invalid character \(byte (\d+)\)", description):
+        return f"{description} at {text.encode()[int(match[1]) :].decode(errors='replace')[:20]!r}"
+    return description
 
 
-def _row(line: int, text: str) -> Row:
+def _parse_row(line: int, text: str) -> Row:
     if problem := text_problem(text):
         return Row(line, error=problem)
     try:
@@ -64,12 +64,12 @@ def _nests_deeper(value: Any, levels: int) -> bool:
 
 
 def _array_items(stream: TextIO) -> Iterator[str]:
-    """The text between the commas of the outer array, found without holding the array in memory."""
-    if _next_visible(stream) != "[":
+    """Yields the text of each item of the outer array, without holding the whole array in memory."""
+    if _next_non_space(stream) != "[":
         raise ValueError("a JSON array must start with '['; for an object on each line, pass --format jsonl")
     item, position, depth, in_string = "", 1, 0, False
     while chunk := stream.read(CHUNK_CHARACTERS):
-        if (len(chunk) - len(chunk.rstrip("\\"))) % 2:  # keep an escape in one piece
+        if (len(chunk) - len(chunk.rstrip("\\"))) % 2:  # Do not split a backslash from the character it escapes.
             chunk += stream.read(1)
         start = 0
         for match in _PUNCTUATION.finditer(chunk):
@@ -82,17 +82,17 @@ def _array_items(stream: TextIO) -> Iterator[str]:
                 yield item + chunk[start : match.start()]
                 item, position, start = "", position + 1, match.end()
                 if mark == "]":
-                    if chunk[start:].strip() or _next_visible(stream):
+                    if chunk[start:].strip() or _next_non_space(stream):
                         raise ValueError(f"the JSON array ends after item {position - 1}, but more text follows")
                     return
             else:
                 depth += (mark in "[{") - (mark in "]}")
-        if len(item) <= 2 * MAX_ROW_CHARACTERS:  # enough to tell that it is too long
+        if len(item) <= 2 * MAX_ROW_CHARACTERS:  # A longer item fails anyway, so the rest of it is dropped.
             item += chunk[start:]
     raise ValueError(f"the JSON array never ends: the file is cut short, or item {position} lacks a quote or bracket")
 
 
-def _next_visible(stream: TextIO) -> str:
+def _next_non_space(stream: TextIO) -> str:
     while (character := stream.read(1)).isspace():
         pass
     return character

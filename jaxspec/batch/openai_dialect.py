@@ -1,18 +1,18 @@
-"""OpenAI's batch files, answered in OpenAI's output format."""
+"""Reads the requests of an OpenAI batch file, and writes their results in OpenAI's output format."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from jaxspec import checks
 from jaxspec.batch.fields import PROMPT_FIELDS, UNSUPPORTED_OPTIONS, check_options_are_off
-from jaxspec.batch.request import Defaults, Record, Request, TokenBytes, passed_through, usage
-from jaxspec.batch.rows import Row
+from jaxspec.batch.request import Defaults, Record, Request, TokenBytes, copied_fields, usage
+from jaxspec.batch.source import Row
 from jaxspec.outputs import CompletionOutput, Logprob, RequestOutput
 from jaxspec.sampling_params import MAX_LOGPROBS
 
 CHAT_URL = "/v1/chat/completions"
 COMPLETIONS_URL = "/v1/completions"
-_ENVELOPE = ("custom_id", "method", "url", "body")
+_ROW_FIELDS = ("custom_id", "method", "url", "body")
 # These fields cannot change a result at any value, so they are accepted and ignored.
 _WITHOUT_EFFECT = {
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "stream_options"),
@@ -76,7 +76,7 @@ class OpenAIDialect:
         body = {
             "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{row.number}",
             "object": "chat.completion" if is_chat else "text_completion",
-            "created": 0,  # a real time would make a resumed job's file differ from an uninterrupted one's
+            "created": 0,  # A real time would make a resumed job's output differ from an uninterrupted job's.
             "model": self.model,
             "choices": choices,
             "usage": usage(output),
@@ -104,7 +104,7 @@ def _record(row: Row, status_code: int, body: Record | None, error: Record | Non
         "response": {"status_code": status_code, "request_id": f"req_{row.number}", "body": body},
         "error": error,
     }
-    return record | passed_through(row, used=_ENVELOPE, reserved={"line", *record})
+    return record | copied_fields(row, used=_ROW_FIELDS, reserved={"line", *record})
 
 
 def _chat_content(sample: CompletionOutput, alternatives: int, token_bytes: TokenBytes) -> Record:

@@ -1,11 +1,11 @@
-"""Flat rows, answered with flat records."""
+"""Reads rows that hold the prompt and its options as top-level fields, and writes their results in the same style."""
 
 import reprlib
 from dataclasses import dataclass
 
 from jaxspec.batch.fields import OPTION_FIELDS, PROMPT_FIELDS, UNSUPPORTED_OPTIONS, check_options_are_off
-from jaxspec.batch.request import Defaults, Record, Request, TokenBytes, passed_through, usage
-from jaxspec.batch.rows import Row
+from jaxspec.batch.request import Defaults, Record, Request, TokenBytes, copied_fields, usage
+from jaxspec.batch.source import Row
 from jaxspec.outputs import CompletionOutput, RequestOutput
 
 _RESULT_FIELDS = {"line", "text", "finish_reason", "usage", "error", "choices", "token_ids"}
@@ -49,15 +49,16 @@ class PlainDialect:
 
     def _record(self, row: Row, result: Record) -> Record:
         given_id = row.fields.get("id")
-        # An unreadable row may have had an id, and its number could be another row's id.
+        # An unreadable row gets no default id. It may have had its own, and its number may be another row's id.
         row_id = row.number if given_id is None and not row.error else given_id
-        others = passed_through(row, used={"id", *OPTION_FIELDS, *self._prompt_fields}, reserved=_RESULT_FIELDS)
+        others = copied_fields(row, used={"id", *OPTION_FIELDS, *self._prompt_fields}, reserved=_RESULT_FIELDS)
         return {"id": row_id, **result, **others}
 
 
 def _choice(sample: CompletionOutput) -> Record:
     choice: Record = {"text": sample.text, "finish_reason": sample.finish_reason}
-    if sample.logprobs is not None or not sample.text:  # without text, as with `detokenize` off, the ids are the result
+    # If there is no text, as when `detokenize` is off, the token ids are the only result.
+    if sample.logprobs is not None or not sample.text:
         choice["token_ids"] = sample.token_ids
     if sample.logprobs is not None:
         choice["logprobs"] = sample.logprobs

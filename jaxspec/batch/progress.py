@@ -1,4 +1,4 @@
-"""What the job tells the person at the terminal. All of it goes to standard error."""
+"""Messages and the progress bar. Both go to standard error."""
 
 import sys
 import time
@@ -25,7 +25,7 @@ class Counts(Protocol):
 
 
 def say(message: str) -> None:
-    """Prints a message in which nothing is markup or a terminal escape."""
+    """Prints a message with its control characters escaped, since it may quote the user's data."""
     print(printable(message), file=sys.stderr)
 
 
@@ -35,7 +35,7 @@ def say_on_terminal(message: str) -> None:
 
 
 class Speed(progress.ProgressColumn):
-    """Reads the engine's counters at each refresh, so that it moves even while no row finishes."""
+    """Shows the speed. It reads the engine's counters at each refresh, so it updates even while no row finishes."""
 
     def __init__(self, counters: Counts) -> None:
         super().__init__()
@@ -53,7 +53,7 @@ class Speed(progress.ProgressColumn):
 
 @contextmanager
 def progress_bar(speed: Speed, done: int, total: int) -> Iterator[Callable[[int], None]]:
-    """Yields a function that takes the number of rows done."""
+    """Shows the bar, and yields a function that updates it with the number of rows done."""
     with progress.Progress(
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
@@ -63,7 +63,7 @@ def progress_bar(speed: Speed, done: int, total: int) -> Iterator[Callable[[int]
         console=Console(stderr=True),
         disable=not sys.stderr.isatty(),
         transient=True,
-        refresh_per_second=2,  # drawing holds the interpreter lock, which the engine's loop needs
+        refresh_per_second=2,  # Drawing holds the interpreter lock, which the engine's loop also needs.
         speed_estimate_period=600,
     ) as bar:
         task = bar.add_task("", total=total, completed=done)

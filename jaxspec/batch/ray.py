@@ -15,8 +15,8 @@ from jaxspec.batch.answering import answer
 from jaxspec.batch.fields import SAMPLING_FIELDS
 from jaxspec.batch.formats import restore_integers
 from jaxspec.batch.plain_dialect import PlainDialect
-from jaxspec.batch.request import Defaults, Record, free_name, row_seed
-from jaxspec.batch.rows import Row
+from jaxspec.batch.request import Defaults, Record, row_seed, unused_name
+from jaxspec.batch.source import Row
 from jaxspec.batch.tasks import Task
 from jaxspec.config import EngineConfig
 from jaxspec.frontend import Frontend
@@ -51,14 +51,15 @@ class Predictor:
 
     def __call__(self, batch: Any) -> pyarrow.Table:
         table = BlockAccessor.for_block(BlockAccessor.batch_to_block(batch)).to_arrow()
-        tasks = [self._task(Row(index, _plain(fields))) for index, fields in enumerate(table.to_pylist())]
+        tasks = [self._task(Row(index, _to_python(fields))) for index, fields in enumerate(table.to_pylist())]
         by_index: dict[int, Record] = {}
         answer(self._frontend, self._dialect, tasks, by_index.__setitem__)
         results = [_result(by_index[index]) for index in range(len(tasks))]
 
         names = table.column_names
-        table = table.rename_columns([free_name(name, names) if name in _ADDED_COLUMNS else name for name in names])
-        for name in _ADDED_COLUMNS:  # typed, so that a batch without errors has the schema of one with them
+        table = table.rename_columns([unused_name(name, names) if name in _ADDED_COLUMNS else name for name in names])
+        # The type is explicit, so that a column of nulls has the same schema as in other batches.
+        for name in _ADDED_COLUMNS:
             table = table.append_column(name, pyarrow.array([result.get(name) for result in results], pyarrow.string()))
         return table
 
@@ -69,7 +70,7 @@ class Predictor:
         except ValueError as error:
             return row, str(error)
         if request.params.seed is None and (seed := self._frontend.config.seed) is not None:
-            # A dataset's rows have no numbers, and their order depends on how Ray splits them.
+            # The seed comes from the id, because a row's position depends on how Ray splits the dataset.
             if not isinstance(row_id := row.fields.get("id"), str | int):
                 return row, "with a seed, each row needs a seed of its own, or a string or an integer as its id"
             request.params.seed = row_seed(seed, row_id)
@@ -81,11 +82,11 @@ def _result(record: Record) -> Record:
     return result | {"result": msgspec.json.encode(result).decode()}
 
 
-def _plain(value: Any) -> Any:
-    """A cell as JSON would give it. Tables fill the gaps in a struct with nulls, and NumPy those in numbers by NaN."""
+def _to_python(value: Any) -> Any:
+    """Returns a cell as plain Python values, without the nulls and NaNs that tables use for missing fields."""
     if isinstance(value, Mapping):
-        cells = {name: _plain(cell) for name, cell in value.items()}
+        cells = {name: _to_python(cell) for name, cell in value.items()}
         return {name: cell for name, cell in cells.items() if cell is not None}
     if isinstance(value, list | np.ndarray):
-        return [_plain(item) for item in checks.items("a cell", value, "values")]
+        return [_to_python(item) for item in checks.items("a cell", value, "values")]
     return None if isinstance(value, float) and math.isnan(value) else value

@@ -1,4 +1,4 @@
-"""What a row asks of the model, checked as far as it can be without the model."""
+"""The request that a row makes, and the code that both dialects use to build it and to write its result."""
 
 import hashlib
 from collections.abc import Callable, Collection, Mapping
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from jaxspec import checks
 from jaxspec.batch.fields import SAMPLING_FIELDS
-from jaxspec.batch.rows import Row
+from jaxspec.batch.source import Row
 from jaxspec.outputs import RequestOutput
 from jaxspec.sampling_params import SamplingParams
 
@@ -22,7 +22,7 @@ DEFAULT_MAX_TOKENS = 256
 
 @dataclass
 class Request:
-    prompt: Any  # as `LLM.generate` takes it; None for a conversation
+    prompt: Any  # A prompt as `LLM.generate` takes it, or None for a conversation.
     messages: list[Any] | None
     template_options: dict[str, Any]
     params: SamplingParams
@@ -41,7 +41,7 @@ class Request:
 
 
 class Dialect(Protocol):
-    """A way to spell requests and their results."""
+    """A layout of input rows and their results: jaxspec's plain one, or OpenAI's."""
 
     id_field: str
 
@@ -52,11 +52,11 @@ class Dialect(Protocol):
 
 @dataclass(frozen=True)
 class Defaults:
-    """What the command line says for rows that do not say it themselves."""
+    """The command line's options, which apply to rows that do not set their own."""
 
     sampling: Mapping[str, Any]
     seed: int | None = None
-    chat: bool = False  # send a plain prompt as a user's message
+    chat: bool = False  # Whether to send a plain prompt through the chat template, as a user's message.
 
     def request(
         self, fields: Mapping[str, Any], row_number: int, max_tokens: int | None = DEFAULT_MAX_TOKENS
@@ -130,7 +130,10 @@ def _sampling_options(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def row_seed(job_seed: int, row_key: int | str) -> int:
-    """Hashed, so that jobs with nearby seeds share no noise. Resumed jobs rely on this never changing."""
+    """Returns a row's seed. It is a hash, so that jobs with nearby seeds do not share row seeds.
+
+    The formula must not change, or a job resumed by a later release would give other text.
+    """
     return int.from_bytes(hashlib.sha256(f"{job_seed}/{row_key}".encode()).digest()[:8]) >> 1
 
 
@@ -139,13 +142,13 @@ def usage(output: RequestOutput) -> Record:
     return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
 
 
-def passed_through(row: Row, *, used: Collection[str], reserved: Collection[str]) -> Record:
-    """The row's other fields. One that is named like a part of the result gets the prefix `input_`."""
+def copied_fields(row: Row, *, used: Collection[str], reserved: Collection[str]) -> Record:
+    """Returns the fields to copy into the result. One whose name the result also uses gets the prefix `input_`."""
     others = {name: value for name, value in row.fields.items() if name not in used}
-    return {free_name(name, row.fields) if name in reserved else name: value for name, value in others.items()}
+    return {unused_name(name, row.fields) if name in reserved else name: value for name, value in others.items()}
 
 
-def free_name(name: str, taken: Collection[str]) -> str:
+def unused_name(name: str, taken: Collection[str]) -> str:
     while name in taken:
         name = f"input_{name}"
     return name

@@ -11,15 +11,15 @@ from typing import Any, BinaryIO, TextIO
 
 from jaxspec.batch.fields import INTEGER_FIELDS, OPTION_FIELDS, PROMPT_FIELDS, UNSUPPORTED_OPTIONS
 from jaxspec.batch.json_rows import parse_json
-from jaxspec.batch.rows import MAX_ROW_CHARACTERS, Row, text_problem
-from jaxspec.batch.source import UNDECODABLE
+from jaxspec.batch.source import MAX_ROW_CHARACTERS, UNDECODABLE, Row, text_problem
 
 HEADER_WITHIN_LINES = 20
 DELIMITERS = ",\t;|"
-NO_DELIMITER = "\udcfe"  # a lone surrogate, which no text holds
-_TYPED_FIELDS = {"messages", "prompt_token_ids", "tools", *OPTION_FIELDS, *UNSUPPORTED_OPTIONS} - {"prediction"}
+NO_DELIMITER = "\udcfe"  # Valid text never holds this lone surrogate, so it splits nothing.
+_PARSED_FIELDS = {"messages", "prompt_token_ids", "tools", *OPTION_FIELDS, *UNSUPPORTED_OPTIONS} - {"prediction"}
 
-# Past the row limit, so that a long cell fails its row alone; finite, so that a stray quote cannot fill the memory.
+# The limit is above the row limit, so that a long cell fails only its own row. It is still finite, so that an unclosed
+# quote cannot fill the memory.
 csv.field_size_limit(max(csv.field_size_limit(), 8 * MAX_ROW_CHARACTERS))
 
 
@@ -31,7 +31,7 @@ class Header:
 
 
 def find_header(lines: Sequence[str], column: str | None) -> Header | None:
-    """The first line that names the prompts' column. What is above it is a title."""
+    """Returns the first line that names the prompts' column. Any lines above it are taken for a title."""
     for line, text in enumerate(lines[:HEADER_WITHIN_LINES], start=1):
         for delimiter in DELIMITERS:
             cells = next(csv.reader([text[:MAX_ROW_CHARACTERS]], delimiter=delimiter), [])
@@ -49,7 +49,7 @@ def read_csv(stream: TextIO, column: str | None) -> Iterator[Row]:
             raise _no_prompt_column(column, f"the first line is {first_line[:200]!r}")
         return
     names = _field_names(header.cells, column)
-    is_spaced = len(names) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])  # as in "id, prompt"
+    is_spaced = len(names) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])  # As in "id, prompt".
     body = itertools.chain(head[header.line :], stream)
     reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=is_spaced, strict=True)
     while True:
@@ -60,7 +60,7 @@ def read_csv(stream: TextIO, column: str | None) -> Iterator[Row]:
             return
         except csv.Error:
             advice = 'a cell that starts with a quote (") must end with one, and double those inside it'
-            if header.line + reader.line_num > line:  # there is no telling where the next row starts
+            if header.line + reader.line_num > line:  # The cell spans lines, so the start of the next row is unknown.
                 raise ValueError(f"the quote opened on line {line} is not closed properly: {advice}") from None
             yield Row(line, error=advice)
         else:
@@ -96,8 +96,8 @@ def _csv_row(line: int, names: list[str], cells: list[str], column: str | None) 
         return Row(line, error=f"{counts}; put quotes around a cell that holds the delimiter")
     fields: dict[str, Any] = {}
     for position, (name, cell) in enumerate(itertools.zip_longest(names, cells[: len(names)], fillvalue=""), start=1):
-        if name in _TYPED_FIELDS and name != column:
-            fields[name] = _typed(name, cell)
+        if name in _PARSED_FIELDS and name != column:
+            fields[name] = _parse_cell(name, cell)
         elif name in ("id", "prompt") and not cell.strip():
             fields[name] = None
         elif name or cell:
@@ -105,14 +105,14 @@ def _csv_row(line: int, names: list[str], cells: list[str], column: str | None) 
     return Row(line, fields)
 
 
-def _typed(name: str, cell: str) -> Any:
-    """The value that a cell spells. One that spells none stays text, for the field's own check to refuse."""
+def _parse_cell(name: str, cell: str) -> Any:
+    """Returns the cell as a JSON value. If it is not one, it stays text, and the field's own check reports it."""
     if name == "stop" and not re.match(r'\s*\[\s*["\]]', cell):
         return cell or None
     text = cell.strip()
     if text.lower() in ("", "true", "false"):
         return {"true": True, "false": False}.get(text.lower())
-    if name in INTEGER_FIELDS and re.fullmatch(r"\d+[.,]\d{3}", text):  # is "1.000" one, or a thousand?
+    if name in INTEGER_FIELDS and re.fullmatch(r"\d+[.,]\d{3}", text):  # "1.000" could mean 1 or 1000.
         return cell
     try:
         return float(text.replace(",", ".")) if re.fullmatch(r"[+-]?\d*[.,]\d+", text) else parse_json(text)
@@ -121,14 +121,14 @@ def _typed(name: str, cell: str) -> Any:
 
 
 def _field_name(cell: str, column: str | None) -> str:
-    """Names that the job knows match in any case and spacing; others keep their spelling."""
-    name = _folded(cell)
-    if column is not None and name == _folded(column):
+    """Returns a column's field name. Known names match in any case and spacing, and others keep their spelling."""
+    name = _normalized(cell)
+    if column is not None and name == _normalized(column):
         return column
-    return name if name in ("id", "prompt", "prediction") or name in _TYPED_FIELDS else cell.strip()
+    return name if name in ("id", "prompt", "prediction") or name in _PARSED_FIELDS else cell.strip()
 
 
-def _folded(name: str) -> str:
+def _normalized(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().strip('\ufeff"').strip().casefold())
 
 

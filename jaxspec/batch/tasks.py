@@ -1,4 +1,4 @@
-"""Turns the input into this shard's tasks: each row with its request, or with the reason why it has none."""
+"""Turns the input into this shard's tasks. A task is a row with either its request or the reason why it is invalid."""
 
 import re
 import reprlib
@@ -14,8 +14,7 @@ from jaxspec.batch.formats import Format, read_rows
 from jaxspec.batch.openai_dialect import OpenAIDialect, is_openai_row
 from jaxspec.batch.plain_dialect import PlainDialect
 from jaxspec.batch.request import Defaults, Dialect, Request
-from jaxspec.batch.rows import Row
-from jaxspec.batch.source import Source
+from jaxspec.batch.source import Row, Source
 
 DIALECT_WITHIN_ROWS = 100
 
@@ -42,7 +41,7 @@ class Shard:
 
 
 class Tasks:
-    """Each iteration reads the input again, so that no row has to be kept."""
+    """The tasks of one shard. Each iteration reads the input again, so that no rows are kept in memory."""
 
     def __init__(
         self, source: Source, file_format: Format, column: str | None, defaults: Defaults, model: str, shard: Shard
@@ -60,7 +59,7 @@ class Tasks:
         with closing(_SeenIds()) as seen:
             for row in self._rows():
                 self._source.check_unchanged()
-                # Ids of other shards count too, so that the shards together equal one job.
+                # The ids of other shards' rows are checked too, so that merged shards equal the output of one job.
                 problem = row.error or self._id_problem(row, seen)
                 if row in self._shard:
                     yield row, problem or self._request(row)
@@ -84,10 +83,11 @@ class Tasks:
 
 
 class _SeenIds:
-    """In a temporary database, since a set would grow with the input."""
+    """The ids seen so far. They are kept in a temporary database, so that memory does not grow with the input."""
 
     def __init__(self) -> None:
-        self._database = sqlite3.connect("", check_same_thread=False)  # any thread may collect an abandoned iterator
+        # The garbage collector may close an abandoned iterator, and so this database, on any thread.
+        self._database = sqlite3.connect("", check_same_thread=False)
         self._database.execute("CREATE TABLE ids (id TEXT PRIMARY KEY, line INTEGER) WITHOUT ROWID")
 
     def first_line(self, row_id: str, line: int) -> int:

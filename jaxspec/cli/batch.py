@@ -1,4 +1,4 @@
-"""`jaxspec batch`."""
+"""The flags of `jaxspec batch`."""
 
 from pathlib import Path
 from typing import Annotated

@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[2]
 
 
 class Workspace:
-    """An input, an output, and `jaxspec batch` between them."""
+    """Runs `jaxspec batch` on an input and an output in a temporary folder."""
 
     def __init__(self, folder, capsys):
         self.input = folder / "in.jsonl"

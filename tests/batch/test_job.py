@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from jaxspec.batch.fields import PROMPT_FIELDS, SAMPLING_FIELDS
 from jaxspec.batch.openai_dialect import OpenAIDialect
 from jaxspec.batch.request import Defaults
-from jaxspec.batch.rows import Row
+from jaxspec.batch.source import Row
 from jaxspec.outputs import CompletionOutput, Logprob
 from jaxspec.text.tokenizer import Tokenizer
 from tests.batch.fake_frontend import NOT_FINITE, SLOTS
@@ -63,7 +63,7 @@ def test_a_rows_seed_depends_on_its_position_among_the_rows(batch):
     assert len({*texts([row, row], "0"), *texts([row, row], "1")}) == 4
 
 
-def test_fields_named_like_results_are_kept_apart(batch):
+def test_fields_named_like_results_get_a_prefix(batch):
     batch.write([{"question": "q", "prompt": "p", "text": 1, "input_text": 2, "line": 3, "error": 4}])
     assert batch.run("--column", "question") == 0
     [record] = batch.records()
@@ -317,7 +317,7 @@ def test_a_job_that_cannot_start_says_why_before_loading_the_model(batch, fronte
     assert frontend.loads == 0 and list(batch.input.parent.iterdir()) == [batch.input]
 
 
-def test_ray_is_asked_for_by_name_if_it_is_missing(batch, monkeypatch):
+def test_the_error_for_missing_ray_says_how_to_install_it(batch, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     batch.write_prompts(1)
     assert batch.run("--ray") == 2
@@ -332,7 +332,7 @@ def test_standard_input_is_read_and_resumed(batch, fake_command):
     assert [record["text"] for record in batch.records()] == ["a|None", "b|None"]
 
 
-def test_a_terminal_gets_a_progress_bar_and_nothing_to_interpret(batch, fake_command):
+def test_a_terminal_gets_a_progress_bar_and_no_control_codes_from_the_data(batch, fake_command):
     hostile = "[red]\x1b]0;title\x07\x9b\u2028"
     batch.output = batch.output.with_name(hostile)
     batch.write([{"prompt": hostile}, {hostile: 1}])
@@ -341,7 +341,7 @@ def test_a_terminal_gets_a_progress_bar_and_nothing_to_interpret(batch, fake_com
     with subprocess.Popen([*fake_command, *batch.arguments()], stderr=terminal, env=environment):
         os.close(terminal)
         shown = b""
-        with contextlib.suppress(OSError):  # how Linux says that the other end has closed
+        with contextlib.suppress(OSError):  # Linux raises this when the other end has closed.
             while chunk := os.read(screen, 4096):
                 shown += chunk
     os.close(screen)

@@ -31,7 +31,7 @@ def job(ray, workspace, tiny_model):
 
 
 def busy_workers():
-    """Of this test's own instance."""
+    """Returns the workers of this test's own Ray instance that are answering a chunk."""
     import psutil
 
     def is_busy(process):
@@ -44,7 +44,7 @@ def busy_workers():
 
 
 def messages(stderr):
-    """Without the one that Ray Data prints about its own arguments for any pool of workers."""
+    """Returns the lines of standard error, without a warning that Ray Data prints for any pool of workers."""
     return [line for line in stderr.splitlines() if "has constructor arguments in the object store" not in line]
 
 
@@ -80,7 +80,7 @@ def test_two_workers_give_every_row_once_though_one_is_killed(job, real_command)
 
 def test_a_job_begun_without_ray_resumes_on_it(job, real_command, monkeypatch):
     monkeypatch.chdir(job.model.parent)
-    job.model = f"./{job.model.name}"  # the workers start in another folder
+    job.model = f"./{job.model.name}"  # The workers start in another folder.
     expected = write_and_answer_without_ray(job, 40)
     command = [*real_command, *job.arguments(*FLAGS, "--ray")]
     job.output.write_bytes(expected[: len(expected) // 2])
@@ -113,7 +113,7 @@ def test_a_job_that_cannot_start_says_why_and_overwrites_nothing(job, real_comma
         ([{"CPU": 8, "GPU": 4}], 3, 1, (3, 1)),
     ],
 )
-def test_workers_fill_the_gpus_or_else_the_machines(ray, machines, asked, devices_each, plan):
+def test_the_number_of_workers_follows_the_gpus_or_else_the_machines(ray, machines, asked, devices_each, plan):
     from jaxspec.batch.cluster import _plan_workers
 
     nodes = [{"Alive": True, "Resources": machine} for machine in machines]

@@ -14,8 +14,7 @@ from hypothesis import strategies as st
 
 from jaxspec.batch import json_rows
 from jaxspec.batch.formats import Format, detect_format, read_rows
-from jaxspec.batch.rows import MAX_ROW_CHARACTERS
-from jaxspec.batch.source import Source
+from jaxspec.batch.source import MAX_ROW_CHARACTERS, Source
 
 seeded = settings(derandomize=True, max_examples=150, deadline=None, database=None)
 
@@ -67,7 +66,7 @@ def test_files_as_people_save_them_read_like_clean_ones(name):
             assert fields(read(SPELLINGS[name].replace("\n", newline).encode(encoding), name)) == ROWS
 
 
-def test_parquet_is_known_by_its_content():
+def test_parquet_is_detected_by_its_content():
     assert fields(read(parquet(ROWS))) == ROWS
 
 
@@ -77,12 +76,12 @@ def test_counts_that_pandas_made_floats_are_integers_again():
         assert repr(rows[0].fields["max_tokens"]) == "5"
 
 
-def test_rows_know_their_line_and_their_number():
+def test_a_row_has_its_line_and_its_number():
     rows = read('Title\nid,prompt\na,"x\ny"\n\nb,z\n', "in.csv")
     assert [(row.line, row.number) for row in rows] == [(3, 1), (6, 2)]
 
 
-def test_plain_text_is_a_prompt_a_line():
+def test_plain_text_has_one_prompt_on_each_line():
     lines = ["[INST] Hi, you", "  indented\u2028\x0c\x85 on", "{braces}"]
     assert fields(read("\n\n".join(lines), "in.txt")) == [{"prompt": line} for line in lines]
 
@@ -106,7 +105,7 @@ def test_cells_get_the_types_of_their_fields():
     ]
 
 
-def test_another_encoding_is_named_not_guessed():
+def test_another_encoding_needs_the_encoding_flag():
     content = "plain\ncafé\n".encode("cp1252")
     plain, accented = read(content)
     assert plain.error is None and "--encoding" in accented.error

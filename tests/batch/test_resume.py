@@ -26,7 +26,7 @@ def interrupt(batch, frontend, after, *flags):
 
 @pytest.fixture
 def uninterrupted(batch, frontend):
-    """The finished file of a job of 20 rows, which is then run again and interrupted after 8."""
+    """Returns the finished output of a job of 20 rows, then runs the job again and interrupts it after 8 rows."""
     batch.write_prompts(20)
     assert batch.run(*SEED) == 0
     finished = batch.output.read_bytes()
@@ -44,7 +44,7 @@ def test_ctrl_c_then_the_same_command_runs_only_the_missing_rows(batch, frontend
 def test_an_output_cut_anywhere_resumes(batch, uninterrupted):
     partial = batch.output.read_bytes()
     for size in [0, 1, len(partial) - 1, *random.Random(0).sample(range(len(partial)), 10)]:
-        for tail in (b"", b"\0" * 9 + b'"}\n'):  # the second is what a power cut can leave
+        for tail in (b"", b"\0" * 9 + b'"}\n'):  # A power cut can leave the second tail.
             batch.output.write_bytes(partial[:size] + tail)
             assert batch.run(*SEED) == 0
             assert batch.output.read_bytes() == uninterrupted
@@ -62,7 +62,7 @@ def test_a_crash_while_sorting_loses_nothing(batch, frontend, uninterrupted):
 
 
 def test_a_full_disk_stops_the_job_and_it_resumes(batch, fake_command, uninterrupted, monkeypatch):
-    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # the limit would cut cached bytecode short too
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # The size limit would also cut cached bytecode short.
     limit = f"resource.setrlimit(resource.RLIMIT_FSIZE, ({len(uninterrupted) - 200},) * 2)"
     limited = [sys.executable, "-c", f"import os, resource, sys; {limit}; os.execv(sys.argv[1], sys.argv[1:])"]
     stopped = subprocess.run([*limited, *fake_command, *batch.arguments(*SEED)], capture_output=True, text=True)
@@ -121,7 +121,8 @@ def test_other_weights_in_the_same_folder_are_refused(batch, frontend, tmp_path)
     batch.model = tmp_path
     batch.write_prompts(9)
     (tmp_path / "model.safetensors").write_bytes(b"before")
-    assert model_fingerprint(str(tmp_path)) == "8b4ae9371bbdd8be"  # stored, so it must never change
+    # Resume files store this value, so it must not change.
+    assert model_fingerprint(str(tmp_path)) == "8b4ae9371bbdd8be"
     interrupt(batch, frontend, 2)
     (tmp_path / "model.safetensors").write_bytes(b"after!")
     assert batch.run(*SEED) == 2 and "model_files" in batch.message
@@ -201,7 +202,7 @@ def test_a_second_job_is_refused_beside_a_running_one(batch, frontend, flags):
     assert refusals == [(2, True)] * 2 and len(batch.records()) == 2
 
 
-def test_someone_elses_file_is_replaced_only_on_request_and_once_the_model_loads(batch):
+def test_an_unrelated_file_is_replaced_only_with_overwrite_and_after_the_model_loads(batch):
     batch.write_prompts(1)
     batch.output.write_text("precious")
     assert batch.run() == 2 and "--overwrite" in batch.message
@@ -212,7 +213,7 @@ def test_someone_elses_file_is_replaced_only_on_request_and_once_the_model_loads
 
 
 @pytest.mark.parametrize("link", [Path.symlink_to, Path.hardlink_to])
-def test_the_input_is_never_the_output(batch, link):
+def test_an_output_that_links_to_the_input_is_refused(batch, link):
     batch.write_prompts(1)
     original = batch.input.read_bytes()
     link(batch.output, batch.input)
@@ -234,7 +235,7 @@ def test_a_newer_format_is_refused(batch, uninterrupted):
 
 
 def test_a_job_of_format_version_1_resumes(batch, frontend, tmp_path):
-    """The sample stands for users' unfinished jobs: never regenerate it."""
+    """The sample represents unfinished jobs that users already have, so it must never be regenerated."""
     shutil.copytree(Path(__file__).with_name("version_1"), tmp_path, dirs_exist_ok=True)
     assert json.loads(resume_path(batch.output).read_text())["version"] == 1
     assert batch.run(*SEED, "--quantization", "fp8") == 2 and "quantization was None" in batch.message
