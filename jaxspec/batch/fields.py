@@ -77,7 +77,7 @@ def check_options_are_off(fields: Mapping[str, Any], options: Mapping[str, tuple
     for name, value in fields.items():
         if name not in options or (name == "best_of" and value == fields.get("n")):
             continue
-        empty_values = (None, "", []) if name in _ON_WHEN_EMPTY else (None, "", [], {})
+        empty_values: tuple[Any, ...] = (None, "", []) if name in _ON_WHEN_EMPTY else (None, "", [], {})
         if value not in (*empty_values, *options[name]):
             allowed = "".join(f" or {off_value!r}" for off_value in options[name])
             raise ValueError(
