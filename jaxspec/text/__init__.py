@@ -1,1 +1,1 @@
-"""Between text and tokens: the tokenizer, chat templates, detokenising and stop strings. Host code, without JAX."""
+"""Converts between text and tokens: tokenizers, chat templates and stop strings. This package does not use JAX."""

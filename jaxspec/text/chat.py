@@ -68,7 +68,7 @@ def _choose_template(model_templates: Mapping[str, str], given: Any, has_tools: 
 def _read_template(path: Path) -> str:
     try:
         with path.expanduser().open(encoding="utf-8") as file:
-            source = file.read(MAX_TEMPLATE_LENGTH + 1)  # One character more is enough to have it refused.
+            source = file.read(MAX_TEMPLATE_LENGTH + 1)  # A longer template is refused, so the rest is not needed.
     except (OSError, ValueError, RuntimeError) as error:
         raise ValueError(
             "chat_template is neither a Jinja template nor the name of one of the model's, "

@@ -31,7 +31,7 @@ MAX_CPU_SECONDS = 5  # The thread's own CPU time is counted, so a busy machine c
 # These filters and string methods take the size of their result as an argument.
 _SIZED_BY_ARGUMENT = {"batch", "center", "expandtabs", "indent", "ljust", "rjust", "slice", "tojson", "zfill"}
 
-_deadlines: ContextVar[tuple[float, float]] = ContextVar("deadlines")  # The wall clock's, then the CPU clock's.
+_deadlines: ContextVar[tuple[float, float]] = ContextVar("deadlines")  # These are in wall time and in CPU time.
 
 
 class Template:

@@ -12,9 +12,10 @@ from jaxspec import checks
 from jaxspec.text import files
 from jaxspec.text.chat import render_chat
 
-# Byte-level vocabularies spell a visible Latin-1 byte as itself, and the other bytes, in order, from U+0100 on.
+# A byte-level vocabulary writes each byte as one character. A byte that is visible in Latin-1 stands for itself, and
+# the other bytes are given the characters from U+0100 on, in order.
 _VISIBLE_BYTES = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
-_BYTE_OF_LETTER = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
+_BYTE_OF_CHARACTER = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
     chr(256 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE_BYTES)))
 }
 
@@ -29,6 +30,8 @@ class Encoding(dict[str, Any]):
 
 
 class Tokenizer:
+    """Wraps a tokenizer of the `tokenizers` library, called the backend, with a model's settings and templates."""
+
     def __init__(self, backend: Any, named_tokens: Mapping[str, str], chat_templates: Mapping[str, str]) -> None:
         self._backend, self._named_tokens, self._chat_templates = backend, named_tokens, chat_templates
         self.has_chat_template = bool(chat_templates)
@@ -48,7 +51,7 @@ class Tokenizer:
             token: added.content
             for token, added in self._added_tokens.items()
             if added.content not in base_vocab
-            and _BYTE_OF_LETTER.keys() >= set(added.content)
+            and _BYTE_OF_CHARACTER.keys() >= set(added.content)
             and added.content not in backend.decode([token], skip_special_tokens=False)
         }
         self._cached_token_bytes = cache(self._compute_token_bytes)
@@ -94,7 +97,7 @@ class Tokenizer:
 
     def decode(self, ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
         tokens = checks.token_ids("ids", ids if isinstance(ids, Iterable) else [ids])
-        shown = [token for token in tokens if self.is_shown(token, skip_special_tokens)]
+        shown = [token for token in tokens if self.appears_in_text(token, skip_special_tokens)]
         return "".join(
             "".join(map(self.token_text, run))
             if literal
@@ -106,7 +109,7 @@ class Tokenizer:
         return [self.decode(ids, skip_special_tokens) for ids in sequences]
 
     def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
-        """None for a token that the vocabulary lacks."""
+        """Returns the id of each token, or None for a token that the vocabulary lacks."""
         find = self._backend.token_to_id
         return find(tokens) if isinstance(tokens, str) else list(map(find, tokens))
 
@@ -143,8 +146,8 @@ class Tokenizer:
             prompt = self.render_chat(messages, options)
             return self.encode(prompt, add_special_tokens=False) if tokenize else prompt
 
-        is_many = isinstance(conversation, list) and conversation and all(isinstance(c, list) for c in conversation)
-        return list(map(apply, conversation)) if is_many else apply(conversation)
+        is_batch = isinstance(conversation, list) and conversation and all(isinstance(c, list) for c in conversation)
+        return list(map(apply, conversation)) if is_batch else apply(conversation)
 
     def render_chat(self, messages: Any, options: Mapping[str, Any]) -> str:
         """Returns the prompt for a conversation. Encode it without special tokens, since the template writes them.
@@ -155,9 +158,9 @@ class Tokenizer:
         return render_chat(self._chat_templates, messages, {**self._named_tokens, **options})
 
     def mismatch(self, other: "Tokenizer") -> str | None:
-        """Why a draft model with the `other` tokenizer cannot serve this one, or None if it can.
+        """Returns the reason why a model with the `other` tokenizer cannot draft for this one, or None if it can.
 
-        Either may have more tokens, and added tokens may differ: model families rename their reserved ones.
+        Either may have more tokens. Added tokens may differ, because related models often rename their reserved tokens.
         """
         both_added = self._added_tokens.keys() & other._added_tokens.keys()
         for token in range(min(self._id_limit, other._id_limit)):
@@ -166,8 +169,8 @@ class Tokenizer:
                 return f"token {token} is {ours!r} for the target but {theirs!r} for the draft model"
         return None
 
-    def is_shown(self, token: int, skip_special_tokens: bool) -> bool:
-        """False also for the ids by which a model's embedding is padded."""
+    def appears_in_text(self, token: int, skip_special_tokens: bool) -> bool:
+        """Tells whether the id adds to the text. A skipped special token and an id that pads the embedding do not."""
         if token >= self._id_limit or (skip_special_tokens and token in self.special_tokens):
             return False
         return self._backend.id_to_token(token) is not None
@@ -184,7 +187,7 @@ class Tokenizer:
         return self.token_bytes(token).decode(errors="backslashreplace")
 
     def _compute_token_bytes(self, token: int, starts_text: bool) -> bytes:
-        if not self.is_shown(token, skip_special_tokens=False):
+        if not self.appears_in_text(token, skip_special_tokens=False):
             return b""
         if token in self._literal_tokens:
             return self._literal_tokens[token].encode()
@@ -192,11 +195,11 @@ class Tokenizer:
         if "\N{REPLACEMENT CHARACTER}" in alone and (spelling := self._backend.id_to_token(token)):
             if re.fullmatch("<0x[0-9A-Fa-f]{2}>", spelling):
                 return bytes.fromhex(spelling[3:5])
-            if all(letter in _BYTE_OF_LETTER for letter in spelling):
-                return bytes(_BYTE_OF_LETTER[letter] for letter in spelling)
+            if all(character in _BYTE_OF_CHARACTER for character in spelling):
+                return bytes(_BYTE_OF_CHARACTER[character] for character in spelling)
         if starts_text:
             return alone.encode()
-        # SentencePiece drops the space that opens a text, so see what the token adds after another.
+        # SentencePiece drops a space at the start of a text, so the token is decoded twice and the second copy is kept.
         return self._backend.decode([token, token], skip_special_tokens=False)[len(alone) :].encode()
 
     def _token_and_id(self, role: str) -> tuple[str | None, int | None]:

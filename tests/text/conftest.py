@@ -1,4 +1,4 @@
-"""Two small tokenizers, built the way Llama 3's and Llama 2's are."""
+"""Builds two small tokenizers: a byte-level one, and a SentencePiece one with byte fallback."""
 
 import json
 

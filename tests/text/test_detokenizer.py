@@ -8,7 +8,7 @@ seeded = settings(max_examples=150, derandomize=True, deadline=None)
 
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 texts = st.text("abc  th\né안녕하😀😁", max_size=20)
-any_ids = st.lists(st.integers(0, 305), max_size=20)  # special tokens, stray bytes and padding ids too
+any_ids = st.lists(st.integers(0, 305), max_size=20)  # These include special tokens, bytes and padding ids.
 
 
 def start(tokenizer, prompt=(), *, stop=(), include_stop=False, skip=True):
@@ -16,7 +16,7 @@ def start(tokenizer, prompt=(), *, stop=(), include_stop=False, skip=True):
 
 
 def stream(detokenizer, tokens):
-    """The text after each token and after the end, which must only ever grow."""
+    """Returns the text after each token and at the end, and checks that no text was taken back."""
     shown = [""]
     for token in tokens:
         detokenizer.push(token)
@@ -26,8 +26,8 @@ def stream(detokenizer, tokens):
     return [*shown[1:], detokenizer.text]
 
 
-def letters(tokenizer, text):
-    return [tokenizer.get_vocab()[letter] for letter in text]
+def ids_of(tokenizer, tokens):
+    return [tokenizer.get_vocab()[token] for token in tokens]
 
 
 @seeded
@@ -49,13 +49,13 @@ def test_a_completion_continues_its_prompt_wherever_that_ends(any_tokenizer, tex
 
 @seeded
 @given(ids=any_ids, skip=st.booleans())
-def test_invalid_bytes_decode_as_the_byte_level_tokenizer_has_them(byte_level_tokenizer, ids, skip):
+def test_invalid_bytes_decode_as_in_the_byte_level_tokenizer(byte_level_tokenizer, ids, skip):
     expected = byte_level_tokenizer.decode(ids, skip_special_tokens=skip)
     assert decode_completion(byte_level_tokenizer, [], ids, skip_special_tokens=skip) == expected
 
 
-def test_an_invalid_byte_spares_the_characters_before_it(byte_fallback_tokenizer):
-    ids = letters(byte_fallback_tokenizer, [f"<0x{byte:02X}>" for byte in "😀".encode() + b"\xff\xed\x95"])
+def test_an_invalid_byte_does_not_replace_the_characters_before_it(byte_fallback_tokenizer):
+    ids = ids_of(byte_fallback_tokenizer, [f"<0x{byte:02X}>" for byte in "😀".encode() + b"\xff\xed\x95"])
     shown = stream(start(byte_fallback_tokenizer), ids)
     assert shown[2:4] == ["", "😀"]
     assert shown[-2:] == ["😀" + REPLACEMENT, "😀" + 2 * REPLACEMENT]
@@ -63,7 +63,7 @@ def test_an_invalid_byte_spares_the_characters_before_it(byte_fallback_tokenizer
 
 def test_the_leading_space_is_kept_after_a_prompt(byte_fallback_tokenizer):
     tokenizer = byte_fallback_tokenizer
-    word = letters(tokenizer, ["▁ab"])
+    word = ids_of(tokenizer, ["▁ab"])
     assert decode_completion(tokenizer, tokenizer.encode("a</s>"), word, skip_special_tokens=True) == " ab"
     assert decode_completion(tokenizer, [tokenizer.bos_token_id], word, skip_special_tokens=True) == "ab"
 
@@ -90,19 +90,19 @@ def test_the_text_ends_at_the_stop_that_completes_first(any_tokenizer, text, sto
     [(False, ["c", "c", "c", "cab", "cabat", "cabat", "cabata"]), (True, ["c", "ca", "cab", "caba", "cabat"])],
 )
 def test_only_the_start_of_a_stop_that_would_be_cut_is_held_back(any_tokenizer, include_stop, expected):
-    shown = stream(start(any_tokenizer, stop=["abc"], include_stop=include_stop), letters(any_tokenizer, "cabata"))
+    shown = stream(start(any_tokenizer, stop=["abc"], include_stop=include_stop), ids_of(any_tokenizer, "cabata"))
     assert shown[: len(expected)] == expected
 
 
 def test_a_stop_in_the_prompt_does_not_count(any_tokenizer):
-    detokenizer = start(any_tokenizer, letters(any_tokenizer, "a"), stop=["ab"])
-    assert stream(detokenizer, letters(any_tokenizer, "bc"))[-1] == "bc"
+    detokenizer = start(any_tokenizer, ids_of(any_tokenizer, "a"), stop=["ab"])
+    assert stream(detokenizer, ids_of(any_tokenizer, "bc"))[-1] == "bc"
 
 
 @pytest.mark.parametrize(("last", "stop", "text"), [("t", None, "abt"), ("c", "abc", "")])
 def test_an_unchecked_token_can_begin_a_stop_but_not_end_one(any_tokenizer, last, stop, text):
     detokenizer = start(any_tokenizer, stop=["b", "abc"])
-    *early, final = letters(any_tokenizer, "ab" + last)
+    *early, final = ids_of(any_tokenizer, "ab" + last)
     assert [detokenizer.push(token, check_stop=False) for token in early] == [None, None]
     assert (detokenizer.push(final), detokenizer.text) == (stop, text)
 
@@ -113,7 +113,7 @@ def test_an_unchecked_token_can_begin_a_stop_but_not_end_one(any_tokenizer, last
     [("<s>", True, "ab"), ("b<s>", True, "a"), ("<s>c</s>", True, "ab"), ("<s>t", False, "ab<s>c</s>t")],
 )
 def test_a_stop_string_may_contain_special_tokens(any_tokenizer, skip, stop, matches, shown):
-    ids = letters(any_tokenizer, ["a", "b", "<s>", "c", "</s>", "t"])
+    ids = ids_of(any_tokenizer, ["a", "b", "<s>", "c", "</s>", "t"])
     detokenizer = start(any_tokenizer, stop=[stop], skip=skip)
     assert list(filter(None, map(detokenizer.push, ids))) == ([stop] if matches else [])
     expected = shown.replace("<s>", "").replace("</s>", "") if skip else shown
@@ -122,9 +122,9 @@ def test_a_stop_string_may_contain_special_tokens(any_tokenizer, skip, stop, mat
 
 def test_an_included_stop_string_leaves_out_its_skipped_special_token(any_tokenizer):
     detokenizer = start(any_tokenizer, stop=["b<s>"], include_stop=True)
-    assert stream(detokenizer, letters(any_tokenizer, ["a", "b", "<s>", "c"])) == ["a", "ab", "ab", "ab", "ab"]
+    assert stream(detokenizer, ids_of(any_tokenizer, ["a", "b", "<s>", "c"])) == ["a", "ab", "ab", "ab", "ab"]
 
 
 def test_a_special_token_spelled_in_ordinary_tokens_also_stops(byte_level_tokenizer):
     detokenizer = start(byte_level_tokenizer, stop=["<s>"])
-    assert stream(detokenizer, letters(byte_level_tokenizer, "a<s>b"))[-1] == "a"
+    assert stream(detokenizer, ids_of(byte_level_tokenizer, "a<s>b"))[-1] == "a"

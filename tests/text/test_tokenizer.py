@@ -112,12 +112,12 @@ def test_a_damaged_file_is_named(make_folder, filename, content):
         {"chat_template": [{"name": "default"}]},
     ],
 )
-def test_a_nonsense_setting_is_named(make_folder, setting):
+def test_an_invalid_setting_is_named(make_folder, setting):
     with pytest.raises(ValueError, match=next(iter(setting))):
         Tokenizer.from_folder(make_folder(**setting))
 
 
-def test_added_tokens_are_no_mismatch(make_folder, byte_level_tokenizer):
+def test_tokenizers_that_differ_only_in_added_tokens_match(make_folder, byte_level_tokenizer):
     extended = Tokenizer.from_folder(make_folder(edit=lambda backend: backend.add_tokens(["<think>"])))
     renamed = Tokenizer.from_folder(make_folder(edit=lambda backend: backend.add_tokens(["<reserved>"])))
     assert extended.mismatch(byte_level_tokenizer) is None
