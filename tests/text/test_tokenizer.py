@@ -3,11 +3,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
 
 from jaxspec.loading.hub import fetch_folder
 from jaxspec.text.detokenizer import decode_completion
 from jaxspec.text.tokenizer import Tokenizer
+from tests.sampling.engines import generate, make_llm, tokens
 from tests.text.layouts import LAYOUTS, answers, write_layout
+from tests.tiny import EOS
 
 RECORDED = Path(__file__).parent.parent / "data" / "smollm2-135m-greedy.jsonl"
 
@@ -43,6 +46,15 @@ def test_a_prompt_ends_with_eos_only_if_its_text_does(layout, tmp_path):
     tokenizer = Tokenizer.from_folder(write_layout(layout, tmp_path))
     assert tokenizer.convert_ids_to_tokens(tokenizer.encode_prompt("go")) == ["<s>", "go"]
     assert tokenizer.convert_ids_to_tokens(tokenizer.encode_prompt("go</s>")) == ["<s>", "go", "</s>"]
+
+
+def test_generate_does_not_append_eos_to_a_prompt(tiny_model, tmp_path):
+    backend = tokenizers.Tokenizer.from_file(str(tiny_model / "tokenizer.json"))
+    backend.post_processor = tokenizers.processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", EOS)])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    with make_llm(tiny_model, tokenizer=str(tmp_path)) as llm:
+        assert llm.get_tokenizer().encode("go") == [*tokens("go"), EOS]
+        assert generate(llm, "go", max_tokens=1).prompt_token_ids == tokens("go")
 
 
 def test_calling_the_tokenizer_gives_attributes_and_refuses_tensor_options(byte_level_tokenizer):
