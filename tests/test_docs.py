@@ -21,7 +21,7 @@ from tests.tiny import HEADS
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 # Installing and testing are what CI itself does. The scripts run for minutes.
-NOT_RUN = re.compile(r"-m venv|pip install|pytest|train_tiny\.py|measure_batch\.py|measure_perplexity\.py")
+NOT_RUN = re.compile(r"-m venv|pip install|pytest|train_tiny\.py|batch_job\.py|fp8_perplexity\.py")
 SHELL = """
 jaxspec() {
     case $1 in
@@ -62,7 +62,7 @@ def examples(request, tiny_model, tmp_path, monkeypatch):
         r"HuggingFaceTB/[\w.-]+|(?<!\$)\bMODEL\b": str(tiny_model),
         r"yuhuili/EAGLE3[\w.-]+|\bHEAD\b": str(HEADS / "eagle3"),
         r"\bOUT\b": lambda _: next(outputs),
-        r"\b(?=scripts/|checkpoints/)": f"{ROOT}/",
+        r"\b(?=scripts/|benchmarks/|examples/|checkpoints/)": f"{ROOT}/",
         r"\.venv/bin/": "",
         r"num_gpus=\d+": "num_gpus=0",
         r"ActorPoolStrategy\(size=\d+": "ActorPoolStrategy(size=1",

@@ -19,5 +19,5 @@ from tests.batch.conftest import ROOT
 )
 def test_it_measures_a_model_without_weights(importable_checkout, tiny_model, arguments, figure):
     engine = ["--model", tiny_model, "--load-format", "dummy", "--skip-tokenizer-init", "--max-num-seqs", "2"]
-    command = [sys.executable, ROOT / "scripts" / "measure_batch.py", *arguments.split(), *engine]
+    command = [sys.executable, ROOT / "benchmarks" / "batch_job.py", *arguments.split(), *engine]
     assert re.search(figure, subprocess.check_output(command, text=True))

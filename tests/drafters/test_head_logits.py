@@ -9,7 +9,7 @@ from tests.drafters import harness
 from tests.drafters.layouts import HIDDEN, LAYOUTS, write_head
 from tests.drafters.reference import Reference
 
-FIXTURES = Path(__file__).parent / "fixtures"  # from scripts/record_heads.py
+FIXTURES = Path(__file__).parent / "fixtures"  # from tests/drafters/record_heads.py
 RECORDED = dict(np.load(FIXTURES / "expected.npz"))
 BORROWED = {name: RECORDED[name] for name in ("embed.weight", "head.weight")}
 TOKENS, FEATURES, ANCHORS = (RECORDED[name] for name in ("tokens", "features", "anchors"))

@@ -247,7 +247,7 @@ def export(folder, config, weights):
     "name", sorted(path.name for kind in ("eagle3*", "dflash*") for path in SPECULATORS.glob(kind))
 )
 def test_an_export_holds_what_the_speculators_package_wrote(tmp_path, name):
-    """scripts/record_heads.py checks that the package reads these exports, and gives the same logits."""
+    """tests/drafters/record_heads.py checks that the package reads these exports, and gives the same logits."""
 
     def contents(folder):
         return {t.name: (t.dtype, t.shape, t.read().tobytes()) for t in list_tensors(folder / "model.safetensors")}

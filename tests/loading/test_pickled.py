@@ -11,7 +11,7 @@ from jaxspec.loading.files import list_tensors
 from jaxspec.loading.pickled import list_pickled_tensors
 from tests.drafters.layouts import View, pickle_of, write_torch_zip
 
-FIXTURES = Path(__file__).parent / "fixtures"  # from scripts/record_heads.py
+FIXTURES = Path(__file__).parent / "fixtures"  # from tests/drafters/record_heads.py
 VALUES = np.arange(24, dtype=np.float32)
 WHOLE = View("Float", "0", 24, 0, (4, 6), (6, 1))
 

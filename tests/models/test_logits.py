@@ -1,4 +1,4 @@
-"""Every architecture against transformers, on the checkpoints that scripts/record_logits.py makes."""
+"""Every architecture against transformers, on the checkpoints that tests/models/record_logits.py makes."""
 
 import dataclasses
 from functools import partial

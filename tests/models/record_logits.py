@@ -1,6 +1,6 @@
 """Records the fixtures in tests/models/fixtures: tiny random checkpoints, with the logits that transformers gives.
 
-Needs torch and transformers 5, which the tests themselves do not: python scripts/record_logits.py
+Needs torch and transformers 5, which the tests themselves do not: python tests/models/record_logits.py
 """
 
 import json
@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-FIXTURES = Path(__file__).parent.parent / "tests" / "models" / "fixtures"
+FIXTURES = Path(__file__).parent / "fixtures"
 NUM_TOKENS = 48
 
 SHAPE = {

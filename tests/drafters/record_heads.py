@@ -3,7 +3,7 @@
 Run it from the repository's root, in an environment with speculators (0.9.0 when last run), and name the interpreter
 of one with jaxspec:
 
-    python scripts/record_heads.py .venv/bin/python
+    python tests/drafters/record_heads.py .venv/bin/python
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from safetensors.torch import save_file
 from speculators import SpeculatorModel  # type: ignore[import-not-found]
 from transformers import AutoConfig, AutoModelForCausalLM
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 HEADS, PICKLE = ROOT / "tests/drafters/fixtures", ROOT / "tests/loading/fixtures"
 
 VOCAB, HIDDEN, LENGTH, DEPTH = 48, 16, 24, 4
