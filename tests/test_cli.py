@@ -17,6 +17,8 @@ from jaxspec.loading.checkpoint import open_checkpoint
 from jaxspec.text.terminal import printable
 from tests.tiny import HEADS
 
+pytestmark = pytest.mark.installed
+
 
 def run(*arguments):
     with pytest.raises(SystemExit) as ending:

@@ -78,6 +78,7 @@ def examples(request, tiny_model, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.ray
 @pages_with("python")
 def test_the_python_examples_run(page, examples, tiny_model, monkeypatch):
     small_llm = functools.partial(jaxspec.LLM, **SIZES)
@@ -89,6 +90,7 @@ def test_the_python_examples_run(page, examples, tiny_model, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.ray
 @pages_with("sh")
 def test_the_shell_examples_run(page, examples, tiny_model):
     variables = {

@@ -7,6 +7,8 @@ from jaxspec import LLM, Counter, SamplingParams, TokensPrompt, Vector
 from tests.engine.harness import SIZES
 from tests.tiny import EOS
 
+pytestmark = pytest.mark.installed
+
 HELLO = [{"role": "user", "content": "Hello"}]
 GREEDY = SamplingParams(temperature=0, max_tokens=8)
 

@@ -22,6 +22,8 @@ from jaxspec.outputs import CompletionOutput, Logprob
 from jaxspec.text.tokenizer import Tokenizer
 from tests.batch.fake_frontend import NOT_FINITE, SLOTS
 
+pytestmark = pytest.mark.installed
+
 HELLO = [{"role": "user", "content": "Hi"}]
 TOOLS = [{"type": "function", "function": {"name": "tide"}}]
 

@@ -10,7 +10,7 @@ from jaxspec import SamplingParams
 from jaxspec.batch.resume import resume_path
 from tests.local_ray import local_ray
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.ray]
 
 HELLO = [{"role": "user", "content": "Hi"}]
 ENGINE = {"dtype": "float32", "max_num_seqs": 2, "seed": 3}

@@ -7,6 +7,8 @@ from jaxspec import LLM, SamplingParams
 from tests.compat import interface
 from tests.compat.cases import ENGINE, RECORDED, recorded
 
+pytestmark = pytest.mark.installed
+
 RELEASED = recorded("interface")
 
 # `LLM` takes these as `**options`, so its signature does not show them.

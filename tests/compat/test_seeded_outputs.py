@@ -4,6 +4,8 @@ import pytest
 
 from tests.compat.cases import RECORDED, TINY, generate_logprobs, generate_samples, open_engine, recorded
 
+pytestmark = pytest.mark.installed
+
 RELEASED = recorded("outputs")
 
 

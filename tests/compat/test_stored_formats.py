@@ -11,6 +11,8 @@ import pytest
 
 from tests.compat import cases
 
+pytestmark = pytest.mark.installed
+
 
 @pytest.fixture(autouse=True)
 def copied_samples(tmp_path, monkeypatch):

@@ -9,6 +9,8 @@ from tests.drafters import harness
 from tests.drafters.layouts import HIDDEN, LAYOUTS, write_head
 from tests.drafters.reference import Reference
 
+pytestmark = pytest.mark.installed
+
 FIXTURES = Path(__file__).parent / "fixtures"  # from tests/drafters/record_heads.py
 RECORDED = dict(np.load(FIXTURES / "expected.npz"))
 BORROWED = {name: RECORDED[name] for name in ("embed.weight", "head.weight")}

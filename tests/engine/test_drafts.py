@@ -58,6 +58,7 @@ def test_drafts_equal_those_of_a_cold_unchunked_run(make_llm, drafter, event):
 
 
 @pytest.mark.parametrize("depths", [[3], [3, 0, 0, 0, 1, 0]], ids=["fixed", "changing"])
+@pytest.mark.installed
 def test_a_twin_is_always_accepted(make_llm, tiny_model, depths):
     llm = script_depths(tighten(make_llm({"model": tiny_model}, **SMALL_CHUNKS)), depths)
     generate(llm, 2 * mixed_jobs())

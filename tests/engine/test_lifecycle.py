@@ -9,6 +9,7 @@ import pytest
 from tests.engine.harness import MAX_LEN, Job, Recorder, engine_of, generate, is_idle, text
 
 
+@pytest.mark.ray
 def test_the_scheduler_needs_no_jax_and_no_import_starts_a_backend():
     code = """
 import importlib, pkgutil, sys
@@ -16,7 +17,11 @@ import jaxspec, jaxspec.engine.scheduler, jaxspec.engine.depth
 assert "jax" not in sys.modules
 for module in pkgutil.walk_packages(jaxspec.__path__, "jaxspec."):
     if module.name != "jaxspec.__main__":
-        importlib.import_module(module.name)
+        try:
+            importlib.import_module(module.name)
+        except ModuleNotFoundError as error:
+            # Only the batch job's modules may need the optional ray extra.
+            assert error.name == "ray" and module.name.startswith("jaxspec.batch."), (module.name, error)
 assert not sys.modules["jax._src.xla_bridge"].backends_are_initialized()
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

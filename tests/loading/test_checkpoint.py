@@ -10,6 +10,8 @@ from safetensors.numpy import load_file, save_file
 
 from jaxspec.loading.checkpoint import load_weights, open_checkpoint
 
+pytestmark = pytest.mark.installed
+
 EMBED, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
 INDEX = "model.safetensors.index.json"
 

@@ -14,6 +14,8 @@ from jaxspec.loading.native import save_native
 from tests.drafters.harness import open_head
 from tests.drafters.layouts import write_head
 
+pytestmark = pytest.mark.installed
+
 MODEL, COMMIT = "owner/tiny", "0123456789" * 4
 
 

@@ -16,6 +16,8 @@ from jaxspec.training.optimizer import TrainState
 from jaxspec.training.run_folder import RunFolder
 from jaxspec.training.settings import Settings
 
+pytestmark = pytest.mark.installed
+
 MODEL = ModelConfig(32, 16, 24, 1, 2, 1, 8, 64, rope_scaling=Llama3Scaling(8.0, 1.0, 4.0, 16), qkv_bias=True)
 HEAD = HeadConfig(
     **vars(replace(MODEL, rope_scaling=YarnScaling(2.0, 32, 1.1))),

@@ -15,6 +15,8 @@ from jaxspec.models.rope import rotation_at
 from jaxspec.models.transformer import Transformer, empty_cache
 from jaxspec_kernels.attention import Segments
 
+pytestmark = pytest.mark.installed
+
 FIXTURES = Path(__file__).parent / "fixtures"
 SCALED = ["llama2-linear", "llama3-old-keys", "llama3-sharded", "llama-yarn-options", "qwen2-yarn", "qwen3-yarn"]
 UNSCALED = ["llama2", "llama-biases", "smollm2", "mistral", "qwen2", "qwen3"]

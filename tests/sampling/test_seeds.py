@@ -5,6 +5,8 @@ import pytest
 from jaxspec import SamplingParams
 from tests.sampling.engines import MAX_LENGTH, complete, counter, generate, make_llm, token, tokens
 
+pytestmark = pytest.mark.installed
+
 PROMPT = "the cat sat on the mat, the cat sat on it"
 # Short texts agree by chance: 3% of this prompt's end at their first token.
 LONG = {"max_tokens": 40, "ignore_eos": True}
