@@ -12,7 +12,7 @@ from jaxspec_kernels.attention import Segments, hopper, paged_attention, referen
 
 
 class Case(NamedTuple):
-    spans: list  # (row, start, count) of each segment
+    spans: list  # Each segment's (row, start, count).
     width: int
     heads: int = 4
     kv_heads: int = 1
@@ -30,22 +30,22 @@ SMALL = {
     "a partial row block": Case([(0, 55, 17), (1, 0, 14)], 17),
     "more heads than a block has rows": Case([(0, 70, 2)], 2, heads=71),
     "split context": Case([(0, 254, 4), (1, 2, 2), (2, 9, 0)], 4, dim=128, splits=3),
-    "both ways in a block": Case([(0, 60, 8), (1, 3, 5), (2, 9, 0)], 8, splits=2, causal=False),
-    "no grouping": Case([(0, 100, 2)], 2, heads=2, kv_heads=2, splits=2),
+    "not causal": Case([(0, 60, 8), (1, 3, 5), (2, 9, 0)], 8, splits=2, causal=False),
+    "a KV head for each query head": Case([(0, 100, 2)], 2, heads=2, kv_heads=2, splits=2),
     "small pages": Case([(0, 15, 2), (1, 143, 1)], 2, page_size=16, splits=2),
     "large pages": Case([(0, 127, 2), (1, 200, 1)], 2, page_size=128),
 }
 LLAMA = {"heads": 32, "kv_heads": 8, "dim": 128, "splits": None}
 LARGE = {
     "one long row": Case([(0, 8190, 4)], 4, **LLAMA),
-    "a crowd": Case([(row, row * 31 % 1100, row % 9) for row in range(70)], 8, **LLAMA),
-    "a crowd on small pages": Case([(row, row * 37, row % 3) for row in range(20)], 2, **LLAMA, page_size=32),
+    "a large batch": Case([(row, row * 31 % 1100, row % 9) for row in range(70)], 8, **LLAMA),
+    "a large batch on small pages": Case([(row, row * 37, row % 3) for row in range(20)], 2, **LLAMA, page_size=32),
     "a long chunk": Case([(0, 1000 + 16 * i, 16) for i in range(32)], 16, **LLAMA | {"dim": 64}),
 }
 
 
 def make_inputs(case, dtype):
-    """Scattered pages in which everything unwritten is NaN, and the dense keys and values of each row."""
+    """Returns queries, shuffled pages with NaN wherever unwritten, segments, and each row's keys and values."""
     rng = np.random.default_rng(0)
     rows, starts, counts = np.array(case.spans, np.int32).T
     lengths = [max((s + c) * (c > 0) for r, s, c in case.spans if r == row) for row in range(rows.max() + 1)]
@@ -124,13 +124,13 @@ def test_kernel_on_the_gpu(name):
 
 
 @pytest.mark.parametrize("kernels", ["xla", "interpret", pytest.param("pallas", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("start", [10, 61], ids=["within a tile", "across two"])
-def test_a_draft_with_nans_spoils_only_the_tokens_from_it_on(kernels, start):
+@pytest.mark.parametrize("start", [10, 61], ids=["within a tile", "across two tiles"])
+def test_a_draft_with_nans_affects_only_itself_and_later_tokens(kernels, start):
     q, pages, segments, _ = make_inputs(Case([(0, start, 4)], 4), jnp.bfloat16)
     attend = jax.jit(lambda pages: paged_attention(q[0], pages, segments, 4, kernels=kernels))
-    clean, spoiled = attend(pages), attend(pages.at[segments.page_table[0, 0], :, :, start + 2].set(jnp.nan))
-    np.testing.assert_array_equal(spoiled[:2], clean[:2])
-    assert jnp.isnan(spoiled[2:]).all()
+    clean, with_nans = attend(pages), attend(pages.at[segments.page_table[0, 0], :, :, start + 2].set(jnp.nan))
+    np.testing.assert_array_equal(with_nans[:2], clean[:2])
+    assert jnp.isnan(with_nans[2:]).all()
 
 
 def test_write_stores_the_real_tokens_and_nothing_else():

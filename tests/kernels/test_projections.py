@@ -17,8 +17,8 @@ class Case(NamedTuple):
     tokens: int
     inputs: int
     outputs: int
-    parts: str = ""
-    dim: int = 0  # of a head, for queries, keys and values
+    options: str = ""
+    dim: int = 0  # The head size. If it is set, the case tests the QKV kernel.
 
 
 SMALL = {
@@ -48,31 +48,31 @@ LARGE = {
 
 
 def make_call(case):
-    """A function of the kernels to use and of the operands, and the operands."""
-    rng, parts = np.random.default_rng(0), case.parts.split()
+    """Returns the function under test and its operands. The function also needs the keyword `kernels`."""
+    rng, options = np.random.default_rng(0), case.options.split()
 
     def normal(*shape, scale=1.0):
         return jnp.asarray((scale * rng.standard_normal(shape, np.float32)).astype(jnp.bfloat16))
 
     weight = normal(case.outputs, case.inputs, scale=case.inputs**-0.5)
-    weight, scale = quantize(weight) if "fp8" in parts else (weight, None)
+    weight, scale = quantize(weight) if "fp8" in options else (weight, None)
     operands = {
-        "x": normal(case.tokens, case.inputs, scale=3 if "norm" in parts else 1),
-        "projection": Projection(weight, scale, normal(case.outputs) if "bias" in parts else None),
-        "norm": Norm(normal(case.inputs), 1.0) if "norm" in parts else None,
+        "x": normal(case.tokens, case.inputs, scale=3 if "norm" in options else 1),
+        "projection": Projection(weight, scale, normal(case.outputs) if "bias" in options else None),
+        "norm": Norm(normal(case.inputs), 1.0) if "norm" in options else None,
     }
     if not case.dim:
-        operands["residual"] = normal(case.tokens, case.outputs) if "residual" in parts else None
-        dtype = jnp.float32 if "float32" in parts else None
-        return functools.partial(linear, gated="gated" in parts, dtype=dtype, skip=64 * ("skip" in parts)), operands
+        operands["residual"] = normal(case.tokens, case.outputs) if "residual" in options else None
+        dtype = jnp.float32 if "float32" in options else None
+        return functools.partial(linear, gated="gated" in options, dtype=dtype, skip=64 * ("skip" in options)), operands
 
     kv_heads, angles = max(1, case.outputs // case.dim // 6), rng.uniform(0, 7, (case.tokens, case.dim // 2))
     kv_heads += case.dim == 64
     pages = normal(case.tokens // 4, kv_heads, 2, 16, case.dim)
     page, offset = np.divmod(rng.permutation(len(pages) * 16)[: case.tokens], 16)
-    page[1::5] = len(pages)  # padding
+    page[1::5] = len(pages)  # These tokens are padding, so they point past the last page.
     return project_and_write, operands | {
-        "head_norms": (Norm(normal(case.dim), 0.5), Norm(normal(case.dim), 0.5)) if "head_norms" in parts else None,
+        "head_norms": (Norm(normal(case.dim), 0.5), Norm(normal(case.dim), 0.5)) if "head_norms" in options else None,
         "rotation": Rotation(jnp.asarray(np.cos(angles)), jnp.asarray(np.sin(angles))),
         "pages": pages,
         "places": jnp.asarray(page * kv_heads * 32 + offset),
@@ -102,7 +102,7 @@ def test_kernel_lowers_for_cuda(name):
 
 
 @pytest.mark.parametrize(("name", "read_once"), [("gated", True), ("two row tiles", False)])
-def test_only_weights_that_one_block_reads_leave_the_cache_first(name, read_once):
+def test_weights_get_the_cache_hint_only_if_a_single_block_reads_them(name, read_once):
     function, operands = make_call(SMALL[name])
     traced = jax.jit(functools.partial(function, kernels="invariant")).trace(**operands)
     assert ("L2::evict_first" in traced.lower(lowering_platforms=("cuda",)).as_text()) == read_once
@@ -115,10 +115,10 @@ def test_kernel_on_the_gpu(name):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("parts", ["norm", "norm fp8", "fp8"])
-def test_a_token_has_the_same_bits_in_any_company(parts):
-    function, operands = make_call(Case(320, 4096, 4096, f"{parts} float32"))
+@pytest.mark.parametrize("options", ["norm", "norm fp8", "fp8"])
+def test_a_token_gets_the_same_bits_in_any_batch(options):
+    function, operands = make_call(Case(320, 4096, 4096, f"{options} float32"))
     run = jax.jit(functools.partial(function, kernels="invariant"))
-    crowd = run(**operands)
+    whole_batch = run(**operands)
     for tokens in (slice(3, 4), slice(100, 124)):
-        np.testing.assert_array_equal(run(**operands | {"x": operands["x"][tokens]}), crowd[tokens])
+        np.testing.assert_array_equal(run(**operands | {"x": operands["x"][tokens]}), whole_batch[tokens])

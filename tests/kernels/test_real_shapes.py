@@ -1,4 +1,4 @@
-"""Whole programs lower for CUDA at the widths of published models. Lowering checks that each tiling fits."""
+"""Whole programs lower for CUDA at the widths of published models. Lowering fails if a tiling does not fit."""
 
 from dataclasses import replace
 
@@ -50,16 +50,16 @@ def lowered(model, shape, fp8=False):
         ("llama-3.2-1b", False, 1, ONE_GRAPH),
     ],
 )
-def test_only_long_layers_are_launched_by_the_host(model, fp8, rows, options):
+def test_only_large_models_overlap_their_kernel_launches(model, fp8, rows, options):
     assert programs_of(model, fp8).options(Shape("decode", rows, 4)) == options
 
 
 @pytest.mark.parametrize("kind", ["prefill", "score_prompts"])
-def test_a_chunk_of_an_odd_size(kind):
+def test_a_prefill_with_an_odd_number_of_segments_lowers(kind):
     assert "mosaic_gpu" in lowered("llama-3.1-8b", Shape(kind, 21, 4))
 
 
-def test_in_64_bit_mode():
+def test_a_step_lowers_in_64_bit_mode():
     with jax.enable_x64():
         assert "mosaic_gpu" in lowered("llama-3.2-1b", Shape("decode", 1, 4))
 
@@ -67,6 +67,6 @@ def test_in_64_bit_mode():
 @pytest.mark.slow
 @pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
 @pytest.mark.parametrize("model", MODELS)
-def test_every_size(model, fp8):
+def test_every_model_lowers_at_every_batch_size(model, fp8):
     for shape in [Shape("decode", 1, 4), Shape("decode", 24, 4), Shape("decode", 64, 4), Shape("prefill", 128, 4)]:
         assert "mosaic_gpu" in lowered(model, shape, fp8)

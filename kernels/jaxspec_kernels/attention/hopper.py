@@ -1,10 +1,12 @@
 """Paged attention for Hopper, in Mosaic GPU.
 
-A block takes up to 64 query rows of one segment and one KV head, and streams the context past them in tiles of 64 keys.
-The rows are the segment's tokens times the query heads that share the KV head.
+A *query row* is one query head of one token. A block takes up to 64 query rows that belong to one segment and share one
+KV head. It reads their context in *tiles* of 64 keys and values, and keeps a running softmax as FlashAttention does:
+the highest score so far, the total of the weights, and the weighted sum of the values.
 
-When that leaves multiprocessors idle, several blocks share the context: split s takes the tiles whose index is s
-modulo the number of splits. So the grid does not depend on any length, and a key's split depends only on its position.
+A small batch would leave most multiprocessors idle, so the context can be divided into *splits* with a block for each.
+Split s takes the tiles whose index is s modulo the number of splits. The grid therefore does not depend on the length
+of any context, and a key's split depends only on its position. `join.py` combines the results of the splits.
 """
 
 import functools
@@ -21,15 +23,15 @@ from jaxtyping import Array, Float
 from jaxspec_kernels import mosaic
 from jaxspec_kernels.attention.join import LANES, join_splits
 from jaxspec_kernels.attention.pages import KVPages, Segments
-from jaxspec_kernels.mosaic import NARROWEST, ROWS, Ref, across
+from jaxspec_kernels.mosaic import NARROWEST, ROWS, Ref, broadcast_columns
 from jaxspec_kernels.mosaic.copies import copy_evict_first
 from jaxspec_kernels.mosaic.rows import load_rows, store_rows
 
-TILE = 64  # keys
-STAGES = 2  # two blocks then fit in a multiprocessor's shared memory
-BLOCKS_TO_FILL_THE_GPU = 256
+TILE = 64  # The number of keys in a tile.
+STAGES = 2  # With two stages, two blocks fit in one multiprocessor's shared memory.
+BLOCKS_TO_FILL_THE_GPU = 256  # This is about two for each multiprocessor.
 MAX_SPLITS = 16
-NO_SCORE = -1e30  # finite, so that a row that has seen no key yet does not compute inf - inf
+INITIAL_MAX_SCORE = -1e30  # It is finite so that a row which has seen no key does not compute inf - inf.
 
 
 @mosaic.lowered_once
@@ -43,43 +45,48 @@ def paged_attention(
     splits: int | None,
     interpret: bool,
 ) -> Float[Array, "tokens heads dim"]:
+    """See `jaxspec_kernels.attention.paged_attention`. If `splits` is None, enough are used to fill the GPU."""
     (_, heads, dim), (_, kv_heads, _, page_size, _) = q.shape, pages.shape
-    group = heads // kv_heads
+    group = heads // kv_heads  # This many query heads share a KV head.
     grid = {"segment": len(segments.rows), "head": kv_heads, "rows": pl.cdiv(width * group, ROWS)}
     splits = splits or max(1, min(MAX_SPLITS, BLOCKS_TO_FILL_THE_GPU // math.prod(grid.values())))
 
     def attend_block(q_ref: Ref, pages_ref: Ref, segments: Segments, *out_refs: Ref) -> None:
         segment, head, split = map(lax.axis_index, ("segment", "head", "split"))
-        row = lax.axis_index("rows") * ROWS + mosaic.index(NARROWEST, 0)
+        row = lax.axis_index("rows") * ROWS + mosaic.iota(NARROWEST, 0)
         token = lax.div(row, group)
+        # This is each row's index in `q_ref`, whose shape is [tokens * heads, dim].
         query = (segment * width + token) * heads + head * group + row - token * group
         mosaic.start_next_kernel(interpret)
         mosaic.await_inputs(interpret)
         q = load_rows(q_ref, query, 0, dim, interpret)
         results = pl.run_scoped(
             functools.partial(
-                _attend, q, pages_ref, segments, group=group, splits=splits, causal=causal, interpret=interpret
+                _attend_split, q, pages_ref, segments, group=group, splits=splits, causal=causal, interpret=interpret
             ),
             kv_smems=[mosaic.swizzled((STAGES, TILE, dim), q.dtype)] * 2,
             kv_ready=plgpu.Barrier(num_arrivals=2 * pl.cdiv(TILE, page_size), num_barriers=STAGES),
         )
+        # With a single split there is no output for the second result. Rows past the segment's width are not stored.
         for out_ref, result in zip(out_refs, results, strict=False):
             rows = jnp.where(token < width, query + split * (out_ref.shape[0] // splits), out_ref.shape[0])
             store_rows(out_ref, rows, 0, result, interpret)
 
-    def attend(*outputs: tuple[int, Any], tokens: int) -> list[Array]:
+    def launch(*outputs: tuple[int, Any], tokens: int) -> list[Array]:
+        """Runs the kernel. Each output is described by its number of columns and its dtype."""
         out_type = [jax.ShapeDtypeStruct((splits * tokens * heads, columns), dtype) for columns, dtype in outputs]
         run = mosaic.kernel(attend_block, "attention", grid | {"split": splits}, interpret, out_type=out_type)
         return [out.reshape(splits, tokens * heads, -1) for out in run(q.reshape(-1, dim), pages, segments)]
 
     if splits == 1:
-        return attend((dim, q.dtype), tokens=len(q))[0].reshape(q.shape)
-    in_whole_blocks = len(q) + (q.size % LANES > 0)
-    parts, log_totals = attend((dim, jnp.float32), (NARROWEST, jnp.float32), tokens=in_whole_blocks)
-    return join_splits(parts, log_totals, q.dtype, interpret).reshape(-1, heads, dim)[: len(q)]
+        return launch((dim, q.dtype), tokens=len(q))[0].reshape(q.shape)
+    # The join takes `LANES` values at a time. A head has 64 or 128, so one more token always completes its last block.
+    padded_tokens = len(q) + (q.size % LANES > 0)
+    outputs, log_totals = launch((dim, jnp.float32), (NARROWEST, jnp.float32), tokens=padded_tokens)
+    return join_splits(outputs, log_totals, q.dtype, interpret).reshape(-1, heads, dim)[: len(q)]
 
 
-def _attend(
+def _attend_split(
     q: Array,
     pages_ref: Ref,
     segments: Segments,
@@ -91,7 +98,7 @@ def _attend(
     causal: bool,
     interpret: bool,
 ) -> tuple[Array, Array]:
-    """The rows' attention over one split, and the logarithm of its total weight."""
+    """Returns each query row's attention over this block's split, and the log2 of its softmax denominator."""
     segment, head, split = map(lax.axis_index, ("segment", "head", "split"))
     dim, page_size = q.shape[1], pages_ref.shape[3]
     table_row, start, count = segments.rows[segment], segments.starts[segment], segments.counts[segment]
@@ -104,51 +111,63 @@ def _attend(
     def fetch(step: Any, stage: Any) -> None:
         @pl.when(step < num_steps)
         def _() -> None:
+            # A tile can span several small pages. Positions past the end read the last page, and are masked later.
             piece = min(TILE, page_size)
             for offset in range(0, TILE, piece):
                 position = first_key(step) + offset
                 page = segments.page_table[table_row, lax.div(jnp.minimum(position, end - 1), page_size)]
-                source = pl.ds(lax.rem(position, page_size), piece)
-                for half, smem in enumerate(kv_smems):
+                in_page = pl.ds(lax.rem(position, page_size), piece)
+                for key_or_value, smem in enumerate(kv_smems):
                     destination = smem.at[stage, pl.ds(offset, piece)]
-                    copy_evict_first(pages_ref.at[page, head, half, source], destination, kv_ready.at[stage], interpret)
+                    source = pages_ref.at[page, head, key_or_value, in_page]
+                    copy_evict_first(source, destination, kv_ready.at[stage], interpret)
 
     def attend_tile(step: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        out, top, total = carry
+        out, max_score, total = carry
         stage = lax.rem(step, STAGES)
         k_smem, v_smem = (smem.at[stage] for smem in kv_smems)
         plgpu.barrier_wait(kv_ready.at[stage])
 
         @pl.when(first_key(step) + TILE > start + 1)
-        def _silence_hidden_values() -> None:
-            """A weight of zero would not silence a NaN. One in a draft still reaches later queries through its key."""
-            v, position = v_smem[...], mosaic.index(dim, 0) + first_key(step)
+        def zero_unsafe_values() -> None:
+            """A masked position has a weight of zero, but zero times NaN is NaN.
+
+            So this zeroes the values past the segment's end, and any NaN in the values of its tokens after the first.
+            A draft token with NaNs then cannot affect earlier queries. Later ones still get NaN from its key.
+            """
+            v, position = v_smem[...], mosaic.iota(dim, 0) + first_key(step)
             v_smem[...] = jnp.where((position <= start) | ((position < end) & (v == v)), v, jnp.zeros_like(v))
             plgpu.commit_smem()
 
         scores = mosaic.add_products(mosaic.zeros(TILE), [(q, k_smem.transpose((1, 0)))], interpret)
-        scores *= math.log2(math.e) / math.sqrt(dim)
-        scores = jnp.where((mosaic.index(TILE, 1) + first_key(step) - start) * group <= reach, scores, -jnp.inf)
+        scores *= math.log2(math.e) / math.sqrt(dim)  # Scores are in base 2, because the GPU computes exp2 directly.
+        key_offset = mosaic.iota(TILE, 1) + first_key(step) - start
+        scores = jnp.where(key_offset * group <= row_limit, scores, -jnp.inf)
 
-        new_top = jnp.maximum(top, scores.max(axis=1))
-        decay = jnp.exp2(top - new_top)
-        weights = jnp.exp2(scores - across(new_top, TILE))
-        out = mosaic.add_products(out * across(decay, dim), [(weights.astype(q.dtype), v_smem)], interpret)
+        new_max = jnp.maximum(max_score, scores.max(axis=1))
+        rescale = jnp.exp2(max_score - new_max)
+        weights = jnp.exp2(scores - broadcast_columns(new_max, TILE))
+        out *= broadcast_columns(rescale, dim)
+        out = mosaic.add_products(out, [(weights.astype(q.dtype), v_smem)], interpret)
         fetch(step + STAGES, stage)
-        return out, new_top, total * decay + weights.sum(axis=1)
+        return out, new_max, total * rescale + weights.sum(axis=1)
 
-    # Row r belongs to the token r // group. Padding tokens see what the last real one sees.
-    reach = jnp.minimum(
-        mosaic.index(TILE, 0) + (lax.axis_index("rows") * ROWS if causal else count * group), count * group - 1
+    # Row r belongs to the segment's token r // group, so it sees the key at offset k if k * group <= r. The limit is
+    # capped at the last real row, which makes padding see what the last real token sees. Without `causal`, every row
+    # is given that cap.
+    row_limit = jnp.minimum(
+        mosaic.iota(TILE, 0) + (lax.axis_index("rows") * ROWS if causal else count * group), count * group - 1
     )
     for stage in range(STAGES):
         fetch(stage, stage)
-    nothing_yet = mosaic.zeros(dim), _per_row(NO_SCORE), _per_row(0.0)
-    out, top, total = lax.fori_loop(0, num_steps, attend_tile, nothing_yet)
+    initial = mosaic.zeros(dim), _constant_per_row(INITIAL_MAX_SCORE), _constant_per_row(0.0)
+    out, max_score, total = lax.fori_loop(0, num_steps, attend_tile, initial)
 
-    total = jnp.maximum(total, 1.0)  # the top score alone contributes 1, so this only changes rows that saw no key
-    return out / across(total, dim), across(top + jnp.log(total) * math.log2(math.e), NARROWEST)
+    # Avoid dividing by zero in rows that saw no key. In all other rows, the highest score alone contributes 1.
+    total = jnp.maximum(total, 1.0)
+    out /= broadcast_columns(total, dim)
+    return out, broadcast_columns(max_score + jnp.log(total) * math.log2(math.e), NARROWEST)
 
 
-def _per_row(value: float) -> Array:
+def _constant_per_row(value: float) -> Array:
     return plgpu.layout_cast(jnp.full((ROWS,), value, jnp.float32), plgpu.Layout.WGMMA.reduce(1))

@@ -1,4 +1,8 @@
-"""Joins the splits of the context, as a mean weighted by each split's share of the attention."""
+"""The kernel that combines attention over the splits of a context (see `hopper.py`).
+
+Each split has computed a softmax over its own keys. The result over all keys is the mean of the splits' outputs,
+weighted by their softmax denominators.
+"""
 
 import functools
 from typing import Any
@@ -13,34 +17,37 @@ from jaxtyping import Array, Float
 from jaxspec_kernels import mosaic
 from jaxspec_kernels.mosaic import Ref
 
-LANES = 128  # a block takes one value for each
+LANES = 128  # A block has this many threads, or lanes, and each computes one output value.
 
 
 def join_splits(
-    parts: Float[Array, "splits rows dim"], log_totals: Float[Array, "splits rows copies"], dtype: Any, interpret: bool
+    outputs: Float[Array, "splits rows dim"],
+    log_totals: Float[Array, "splits rows copies"],
+    dtype: Any,
+    interpret: bool,
 ) -> Float[Array, "rows dim"]:
-    splits, rows, dim = parts.shape
+    """`log_totals` holds the log2 of each split's softmax denominator, repeated along its last axis."""
+    splits, rows, dim = outputs.shape
 
-    def join_block(parts_ref: Ref, log_totals_ref: Ref, out_ref: Ref) -> None:
+    def join_block(outputs_ref: Ref, log_totals_ref: Ref, out_ref: Ref) -> None:
         block = lax.axis_index("block")
         span, first_row = pl.ds(block * LANES, LANES), block * (LANES // dim)
 
         def log_total(split: int) -> Array:
+            """Gives each lane its row's value. A block covers one row of 128 values or two rows of 64."""
             first, *second = (jnp.full(LANES, log_totals_ref[split, first_row + i, 0]) for i in range(LANES // dim))
             lane = plgpu.broadcasted_iota(jnp.int32, (LANES,), 0, layout=plgpu.Layout.WG_STRIDED((LANES,), 1))
             return jnp.where(lane < dim, first, *second) if second else first
 
         mosaic.start_next_kernel(interpret)
         mosaic.await_inputs(interpret)
-        logs, values = (
-            [log_total(split) for split in range(splits)],
-            [parts_ref[split, span] for split in range(splits)],
-        )
-        top = functools.reduce(jnp.maximum, logs)
-        shares = [jnp.exp2(log - top) for log in logs]
+        logs = [log_total(split) for split in range(splits)]
+        values = [outputs_ref[split, span] for split in range(splits)]
+        max_log = functools.reduce(jnp.maximum, logs)
+        shares = [jnp.exp2(log - max_log) for log in logs]
         weighted = functools.reduce(jnp.add, map(jnp.multiply, values, shares))
         out_ref[span] = (weighted / functools.reduce(jnp.add, shares)).astype(dtype)
 
     out_type = jax.ShapeDtypeStruct((rows * dim,), dtype)
     join = mosaic.kernel(join_block, "join", {"block": rows * dim // LANES}, interpret, out_type=out_type)
-    return join(parts.reshape(splits, -1), log_totals).reshape(rows, dim)
+    return join(outputs.reshape(splits, -1), log_totals).reshape(rows, dim)

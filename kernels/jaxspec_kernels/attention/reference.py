@@ -1,4 +1,8 @@
-"""Paged attention in plain XLA. Its cost follows the width of the page table, so pass a narrow one."""
+"""Paged attention in plain XLA.
+
+It gathers every page in a segment's row of the page table, whether or not it is in use. Callers should therefore pass a
+table that is no wider than they need.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +12,9 @@ from jaxtyping import Array, Float
 from jaxspec_kernels.attention.pages import KVPages, Segments
 from jaxspec_kernels.linear.reference import full_precision
 
-# Segments are attended in groups that gather at most this many positions, which bounds the temporaries.
+# Segments are processed in groups that gather at most this many cached positions, to bound the temporary memory.
 MAX_GATHERED_POSITIONS = 1 << 16
+# A CPU is several times faster when the gathered keys and values fit in its caches.
 MAX_GATHERED_ON_A_CPU = 1 << 10
 
 
@@ -23,9 +28,11 @@ def paged_attention(
 
     def attend(q: Array, row: Array, start: Array, count: Array) -> Array:
         gathered = jnp.take(pages, segments.page_table[row], axis=0, mode="clip")
-        k, v = (gathered[:, :, half].swapaxes(0, 1).reshape(kv_heads, context, dim) for half in range(2))
+        k, v = (gathered[:, :, i].swapaxes(0, 1).reshape(kv_heads, context, dim) for i in range(2))
         written = (key_positions < start + count) & (count > 0)
-        # A weight of zero would not silence a NaN. One in a draft still reaches the later queries through its key.
+        # A masked position has a weight of zero, but zero times NaN is NaN. So zero the unwritten values, and any NaN
+        # in the values of the segment's tokens after the first. A draft token with NaNs then cannot affect earlier
+        # queries. Later ones still get NaN from its key.
         v = jnp.where(written[:, None] & ~(jnp.isnan(v) & (key_positions > start)[:, None]), v, 0)
         q = q.reshape(width, kv_heads, heads // kv_heads, dim)
         scores = jnp.einsum("whgd,hcd->hwgc", q, k, precision=full_precision(q), preferred_element_type=jnp.float32)
@@ -36,13 +43,12 @@ def paged_attention(
 
     arguments = (q.reshape(-1, width, heads, dim), segments.rows, segments.starts, segments.counts)
 
-    def in_groups_of(group: int) -> Array:
+    def attend_in_groups(group: int) -> Array:
         if group >= num_segments:
             return jax.vmap(attend)(*arguments)
         return lax.map(lambda segment: attend(*segment), arguments, batch_size=group)
 
-    # A CPU is several times faster while what it gathers stays in its caches.
     return lax.platform_dependent(
-        cpu=lambda: in_groups_of(max(1, MAX_GATHERED_ON_A_CPU // context)),
-        default=lambda: in_groups_of(max(1, MAX_GATHERED_POSITIONS // context)),
+        cpu=lambda: attend_in_groups(max(1, MAX_GATHERED_ON_A_CPU // context)),
+        default=lambda: attend_in_groups(max(1, MAX_GATHERED_POSITIONS // context)),
     ).reshape(q.shape)

@@ -1,4 +1,7 @@
-"""A projection with its norm, SwiGLU and residual in one Mosaic GPU kernel."""
+"""A projection with its norm, SwiGLU and residual, in one Mosaic GPU kernel.
+
+Each block computes a range of output features for up to 64 tokens, with the main loop in `stream.py`.
+"""
 
 from typing import Any
 
@@ -28,8 +31,8 @@ def linear(
     skip: int,
     interpret: bool,
 ) -> Float[Array, "count outputs"]:
-    """Only the first `count` tokens are real."""
-    runs = 2 if gated else 1
+    """See `jaxspec_kernels.linear.linear`. The rows of `x` after the first `count` are padding and have no output."""
+    runs = 2 if gated else 1  # A gated block needs matching rows of the gate and of the up projection.
     outputs = len(projection.weight) // runs - skip
     widths = [n for n in range(16, 257, 8) if outputs % n == 0]
     tiling = choose_tiling(len(x), runs * outputs, projection.weight, runs, widths, has_norm=norm is not None)
@@ -37,14 +40,15 @@ def linear(
     def project_block(x_ref: Ref, projection: Projection, norm: Any, residual_ref: Ref, out_ref: Ref) -> None:
         tokens, first = block_tokens(tiling), lax.axis_index("features") * tiling.features
 
-        def meanwhile() -> Array | None:
+        def before_loop() -> Array | None:
             mosaic.start_next_kernel(interpret)
             return None if residual is None else load_rows(residual_ref, tokens, first, tiling.features, interpret)
 
-        firsts = [skip + first + run * (skip + outputs) for run in range(runs)]
-        (y, *up), added = multiply(x_ref, projection, norm, tiling, firsts, interpret, meanwhile)
-        y = y / (1 + jnp.exp(-y)) * up[0] if gated else y
-        store_rows(out_ref, tokens, first, y if added is None else y + added.astype(y.dtype), interpret)
+        run_starts = [skip + first + run * (skip + outputs) for run in range(runs)]
+        (y, *up), residual_tile = multiply(x_ref, projection, norm, tiling, run_starts, interpret, before_loop)
+        y = y / (1 + jnp.exp(-y)) * up[0] if gated else y  # This is silu(gate) * up.
+        y = y if residual_tile is None else y + residual_tile.astype(y.dtype)
+        store_rows(out_ref, tokens, first, y, interpret)
 
     grid = {"features": outputs // tiling.features, "tokens": len(x) // tiling.tokens}
     out_type = jax.ShapeDtypeStruct((count, outputs), dtype)

@@ -1,4 +1,9 @@
-"""What RMSNorm adds to a projection's loop: the gain goes onto each stage's tokens, and the divisor onto the result."""
+"""RMSNorm inside a projection's main loop.
+
+The root mean square of a token is only known once the loop has seen all of its inputs. It is one number for each token,
+so the division can follow the matrix product. The loop multiplies each stage's inputs by the gain and sums their
+squares, and the product is divided at the end.
+"""
 
 import jax.numpy as jnp
 from jax import lax
@@ -9,35 +14,40 @@ from jaxtyping import Array, Float
 from jaxspec_kernels import mosaic
 from jaxspec_kernels.mosaic import ROWS, Ref
 
-RUN = 64  # a token's squares are summed in this many columns, so their order does not depend on the tiling
-Squares = Float[Array, "tokens run"]
+# Each token has this many partial sums of squares, and input i is added to sum i % 64. The order of the additions
+# therefore does not depend on the size of a stage.
+PARTIAL_SUMS = 64
+Squares = Float[Array, "tokens partial_sums"]
 
-# Spreads as few as eight tokens over all threads, where wgmma's layout would leave seven in eight without work.
-_SPREAD = plgpu.Layout.TILED(
-    plgpu.Tiling(((8, RUN), (2, RUN), (4,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
+# This layout divides as few as eight tokens among all 128 threads. In wgmma's layout, eight tokens would fill only
+# an eighth of the matrix, and the rest of the work would be wasted.
+_DENSE_LAYOUT = plgpu.Layout.TILED(
+    plgpu.Tiling(((8, PARTIAL_SUMS), (2, PARTIAL_SUMS), (4,))), warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1
 )
 
 
-def no_squares(tokens: int) -> Squares:
-    return plgpu.layout_cast(jnp.zeros((tokens, RUN), jnp.float32), _SPREAD)
+def zero_squares(tokens: int) -> Squares:
+    return plgpu.layout_cast(jnp.zeros((tokens, PARTIAL_SUMS), jnp.float32), _DENSE_LAYOUT)
 
 
 def apply_gain(x_smem: Ref, gain_smem: Ref, squares: Squares) -> Squares:
-    """Multiplies the tokens by the gain in place, and adds the squares that they had before."""
-    x = plgpu.load(x_smem, layout=_SPREAD, optimized=False)
-    gain = plgpu.load(gain_smem, layout=_SPREAD.reduce(0), optimized=False)
-    x_smem[...] = x * plgpu.layout_cast(lax.broadcast_in_dim(gain, x.shape, [1]), _SPREAD)
-    plgpu.commit_smem()
-    for first in range(0, x.shape[1], RUN):
-        run = x[:, first : first + RUN].astype(jnp.float32)
-        squares += run * run
+    """Multiplies a stage's tokens by the gain in place. Returns `squares` plus the squares of their earlier values."""
+    x = plgpu.load(x_smem, layout=_DENSE_LAYOUT, optimized=False)
+    gain = plgpu.load(gain_smem, layout=_DENSE_LAYOUT.reduce(0), optimized=False)
+    x_smem[...] = x * plgpu.layout_cast(lax.broadcast_in_dim(gain, x.shape, [1]), _DENSE_LAYOUT)
+    plgpu.commit_smem()  # This makes the write visible to wgmma.
+    for first in range(0, x.shape[1], PARTIAL_SUMS):
+        piece = x[:, first : first + PARTIAL_SUMS].astype(jnp.float32)
+        squares += piece * piece
     return squares
 
 
 def divide_by_rms(total: Float[Array, "64 width"], squares: Squares, inputs: int, eps: float) -> Array:
-    def by_wgmma_row(smem: Ref) -> Array:
+    """Divides each token's row of the product by the root mean square of that token's inputs."""
+
+    def to_wgmma_layout(smem: Ref) -> Array:
         smem[: len(squares)] = squares
         return mosaic.load(smem)
 
-    sums = pl.run_scoped(by_wgmma_row, mosaic.swizzled((ROWS, RUN), squares.dtype)).sum(axis=1)
-    return total * mosaic.across(lax.rsqrt(sums / inputs + eps), total.shape[1])
+    sums = pl.run_scoped(to_wgmma_layout, mosaic.swizzled((ROWS, PARTIAL_SUMS), squares.dtype)).sum(axis=1)
+    return total * mosaic.broadcast_columns(lax.rsqrt(sums / inputs + eps), total.shape[1])

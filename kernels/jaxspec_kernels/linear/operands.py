@@ -1,4 +1,4 @@
-"""The weights that a projection takes."""
+"""The parameters of a projection and of the norm before it."""
 
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,17 +10,19 @@ from jaxtyping import Array, Float
 
 
 class Projection(NamedTuple):
+    """Stands for `x @ weight.T * scale + bias`."""
+
     weight: Float[Array, "outputs inputs"]
-    scale: Float[Array, "outputs"] | None = None  # of an FP8 weight's rows
+    scale: Float[Array, "outputs"] | None = None  # Only an FP8 weight has a scale.
     bias: Float[Array, "outputs"] | None = None
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Norm:
-    """RMSNorm."""
+    """The parameters of an RMSNorm. Calling it applies the norm in XLA."""
 
-    gain: Any  # an array, or in a kernel a reference to one
+    gain: Any  # This is an array, or a reference to one inside a kernel.
     eps: float = field(metadata={"static": True})
 
     def __call__(self, x: Float[Array, "*tokens features"]) -> Float[Array, "*tokens features"]:

@@ -23,7 +23,8 @@ def linear(
 ) -> Array:
     weight, scale, bias = projection
     x = x if norm is None else norm(x)
-    if scale is not None:  # or XLA widens all of a model's weights before it uses the first
+    if scale is not None:
+        # Without the barrier, XLA widens the FP8 weights of all layers before it uses the first, which wastes memory.
         x, weight = lax.optimization_barrier((x, weight))
     y = matmul(x, weight.astype(x.dtype), dtype)
     y = y if scale is None else (y * scale).astype(dtype)
@@ -37,27 +38,38 @@ def linear(
 def matmul(
     x: Float[Array, "*tokens inputs"], weight: Float[Array, "outputs inputs"], dtype: DTypeLike
 ) -> Float[Array, "*tokens outputs"]:
-    """`x @ weight.T`, in the form that XLA runs fastest on each platform."""
+    """Computes `x @ weight.T` in the form that XLA runs fastest on each platform."""
     rows = x.reshape(-1, x.shape[-1])
     y = lax.platform_dependent(
-        rows, weight, cpu=functools.partial(_weight_first, dtype=dtype), default=functools.partial(_plain, dtype=dtype)
+        rows,
+        weight,
+        cpu=functools.partial(_weight_first_matmul, dtype=dtype),
+        default=functools.partial(_plain_matmul, dtype=dtype),
     )
     return y.reshape(*x.shape[:-1], -1)
 
 
 def full_precision(x: Array) -> lax.Precision | None:
-    """A GPU would round float32 operands to TF32, which flips near ties between batch shapes."""
+    """The precision at which a matmul uses every bit of `x`.
+
+    By default a GPU rounds float32 operands to TF32, which has a 10-bit mantissa. With that error, two nearly equal
+    logits can change order from one batch shape to another.
+    """
     return lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
 
 
-def _plain(rows: Array, weight: Array, dtype: DTypeLike) -> Array:
+def _plain_matmul(rows: Array, weight: Array, dtype: DTypeLike) -> Array:
     return jnp.einsum("ti,oi->to", rows, weight, precision=full_precision(rows), preferred_element_type=dtype)
 
 
-def _weight_first(rows: Array, weight: Array, dtype: DTypeLike) -> Array:
-    """On a CPU, only this form verifies a few tokens for the price of one. The barriers keep XLA from undoing it."""
+def _weight_first_matmul(rows: Array, weight: Array, dtype: DTypeLike) -> Array:
+    """Computes `(weight @ rows.T).T`.
+
+    On a CPU, this is the only form in which a few rows take about as long as one, and speculation depends on that. The
+    barriers stop XLA from rewriting it into the plain form.
+    """
     count = rows.shape[0]
     if count == 1 and rows.dtype == jnp.bfloat16:
-        rows = jnp.pad(rows, [(0, 1), (0, 0)])  # a lone bf16 row takes a path eight times slower
+        rows = jnp.pad(rows, [(0, 1), (0, 0)])  # XLA is eight times slower on one bfloat16 row than on two.
     product = jnp.matmul(weight, lax.optimization_barrier(rows.T), preferred_element_type=dtype)
     return lax.optimization_barrier(product).T[:count]

@@ -1,10 +1,17 @@
-"""The main loop of every projection on Hopper: a block streams a few rows of the weight past a few tokens.
+"""The main loop that all projection kernels share.
 
-The tokens are wgmma's rows. They seldom fill its 64, but that leaves the weight's tile free to be narrow, so even a
-small matrix occupies every multiprocessor without splitting a sum. Each output is thus summed in the order of its
-inputs whatever the tiling, which makes a token's result independent of the others.
+A block computes some output features for up to 64 tokens. It walks along the input axis one slice at a time: TMA copies
+that slice of the tokens and of the weight into a stage, and wgmma adds their product to the total.
 
-In FP8 the weight is wgmma's rows instead. To keep its tile narrow, the two halves of its inputs can share the 64 rows.
+A *run* is a range of consecutive rows of the weight, which is a range of output features. A block takes two runs when
+the code after the loop combines distant features, as SwiGLU and RoPE do, and one run otherwise.
+
+The tokens are wgmma's left operand. They seldom fill its 64 rows, but the right operand can then be as few weight rows
+as needed. So even a small weight gives every multiprocessor a block, without dividing any sum between blocks. Each
+output is summed in the order of its inputs under every tiling, so a token's result does not depend on the batch.
+
+An FP8 weight must be the left operand instead (see `fp8.py`), so it has to fill 64 rows. To let a block take only 32
+features, the input axis can be cut into two *parts*. Their slices are stacked into the 64 rows and summed separately.
 """
 
 import functools
@@ -19,8 +26,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from jaxspec_kernels import mosaic
-from jaxspec_kernels.linear.fp8 import FP8_RUN, by_token
-from jaxspec_kernels.linear.norm import apply_gain, divide_by_rms, no_squares
+from jaxspec_kernels.linear.fp8 import INPUTS_PER_WIDENING, to_token_rows
+from jaxspec_kernels.linear.norm import apply_gain, divide_by_rms, zero_squares
 from jaxspec_kernels.linear.operands import Norm, Projection
 from jaxspec_kernels.linear.tiling import Tiling
 from jaxspec_kernels.mosaic import NARROWEST, ROWS, Ref
@@ -30,8 +37,11 @@ from jaxspec_kernels.mosaic.rows import RowNumbers
 
 
 def block_tokens(tiling: Tiling) -> RowNumbers:
-    """The token in each row of the block's results. The rows without one get a number past the last token."""
-    row = mosaic.index(NARROWEST, 0)
+    """The index of the token in each of the 64 rows of this block's results.
+
+    Unused rows get an index past the last token, so that `store_rows` skips them.
+    """
+    row = mosaic.iota(NARROWEST, 0)
     return row + jnp.where(row < tiling.tokens, lax.axis_index("tokens"), lax.axis_size("tokens")) * tiling.tokens
 
 
@@ -40,29 +50,34 @@ def multiply(
     projection: Projection,
     norm: Norm | None,
     tiling: Tiling,
-    firsts: Sequence[Any],
+    run_starts: Sequence[Any],
     interpret: bool,
-    meanwhile: Callable[[], Any],
+    prefetch: Callable[[], Any],
 ) -> tuple[list[Array], Any]:
-    """The block's tokens times the runs of weight rows that begin at `firsts`, in float32, and `meanwhile()`.
+    """Multiplies this block's tokens by the runs of weight rows that begin at `run_starts`.
 
-    That is called as the loop begins, to hide the latency of what the caller needs after it. The results have 64
-    rows; those past the block's tokens come from stale memory.
+    Returns a float32 matrix for each run, with the norm, scale and bias applied, and the result of `prefetch()`. Each
+    matrix has 64 rows. The rows past the block's tokens are computed from stale memory and must not be used.
+
+    `prefetch` is called once the previous kernel has finished, just before the loop. It should load what the caller
+    needs after the loop, so that the time for those loads overlaps the loop.
     """
-    tokens, features, depth, stages, parts = tiling
-    steps, width, is_fp8 = x_ref.shape[1] // (parts * depth), len(firsts) * features, projection.scale is not None
-    token_rows, weight_rows = parts * tokens, parts * width  # in a stage
+    tokens, features, stage_inputs, stages, parts = tiling
+    steps = x_ref.shape[1] // (parts * stage_inputs)  # The number of iterations of the loop.
+    width, is_fp8 = len(run_starts) * features, projection.scale is not None
+    token_rows, weight_rows = parts * tokens, parts * width  # These are the rows in one stage.
     rows_read = token_rows if is_fp8 else ROWS
     weight_ref: Ref = projection.weight
-    runs = [pl.ds(first, features) for first in firsts]
+    runs = [pl.ds(first, features) for first in run_starts]
     own_tokens = pl.ds(lax.axis_index("tokens") * tokens, tokens)
-    has_all_tokens = x_ref.shape[0] == tokens  # so no other block reads its weights
+    has_all_tokens = x_ref.shape[0] == tokens  # If so, no other block needs these weights in L2.
     copy_weights = (
         functools.partial(copy_evict_first, interpret=interpret) if has_all_tokens else plgpu.copy_gmem_to_smem
     )
 
     def inputs_of(step: Any) -> list[Any]:
-        return [pl.ds((part * steps + step) * depth, depth) for part in range(parts)]
+        """The slice of the inputs that an iteration covers in each part."""
+        return [pl.ds((part * steps + step) * stage_inputs, stage_inputs) for part in range(parts)]
 
     def pipeline(tiles: Ref, ready: Ref, gain_smem: Ref = None, gain_ready: Ref = None, fp8_smem: Ref = None) -> Any:
         def weight_tile(stage: Any) -> Ref:
@@ -71,20 +86,20 @@ def multiply(
         def fetch_weights(step: Any) -> None:
             stage = lax.rem(step, stages)
             for i, (inputs, run) in enumerate(itertools.product(inputs_of(step), runs)):
-                place = weight_tile(stage).at[pl.ds(i * features, features)]
-                copy_weights(weight_ref.at[run, inputs], place, ready.at[stage])
+                destination = weight_tile(stage).at[pl.ds(i * features, features)]
+                copy_weights(weight_ref.at[run, inputs], destination, ready.at[stage])
 
         def fetch_tokens(step: Any) -> None:
             stage = lax.rem(step, stages)
             for i, inputs in enumerate(inputs_of(step)):
-                place = tiles.at[pl.ds(stage * token_rows + i * tokens, tokens)]
-                plgpu.copy_gmem_to_smem(x_ref.at[own_tokens, inputs], place, ready.at[stage])
+                destination = tiles.at[pl.ds(stage * token_rows + i * tokens, tokens)]
+                plgpu.copy_gmem_to_smem(x_ref.at[own_tokens, inputs], destination, ready.at[stage])
 
         def products(stage: Array) -> Iterator[mosaic.Product]:
             x, w = tiles.at[pl.ds(stage * token_rows, rows_read)], weight_tile(stage)
             if is_fp8:
-                for first in range(0, depth, FP8_RUN):
-                    inputs = pl.ds(first, FP8_RUN)
+                for first in range(0, stage_inputs, INPUTS_PER_WIDENING):
+                    inputs = pl.ds(first, INPUTS_PER_WIDENING)
                     yield widen(w.at[:, inputs], interpret), x.at[:, inputs].transpose((1, 0))
             else:
                 yield x, w.transpose((1, 0))
@@ -97,52 +112,54 @@ def multiply(
             total = mosaic.add_products(total, products(stage), interpret)
 
             @pl.when(step + stages < steps)
-            def _() -> None:
+            def refill_stage() -> None:
                 fetch_weights(step + stages)
                 fetch_tokens(step + stages)
 
             return total, squares
 
-        def first_weights() -> None:
+        def fetch_first_weights() -> None:
             if norm is not None:
                 plgpu.copy_gmem_to_smem(norm.gain, gain_smem, gain_ready, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
             pl.loop(0, stages)(fetch_weights)
 
-        def first_tokens() -> None:
+        def fetch_first_tokens() -> None:
             mosaic.await_inputs(interpret)
             pl.loop(0, stages)(fetch_tokens)
 
-        # Copies are served in order. The weights must not wait for the tokens, nor ready tokens for all the weights.
-        mosaic.side_by_side([first_weights, first_tokens], interpret)
+        # Copies are served in the order in which they start. On one warp, either the weights would wait for the
+        # previous kernel to produce the tokens, or tokens that are ready would queue behind every stage's weights.
+        mosaic.run_on_separate_warps([fetch_first_weights, fetch_first_tokens], interpret)
         mosaic.await_inputs(interpret)
-        extra = meanwhile()
+        prefetched = prefetch()
         if norm is not None:
             plgpu.barrier_wait(gain_ready)
-        nothing_yet = mosaic.zeros(token_rows, weight_rows) if is_fp8 else mosaic.zeros(width)
-        return lax.fori_loop(0, steps, accumulate, (nothing_yet, norm and no_squares(tokens))), extra
+        zero_total = mosaic.zeros(token_rows, weight_rows) if is_fp8 else mosaic.zeros(width)
+        return lax.fori_loop(0, steps, accumulate, (zero_total, norm and zero_squares(tokens))), prefetched
 
-    # Each stage's tokens, then each stage's weights. The rows that wgmma reads past the tokens thus cost no memory.
+    # `tiles` holds the tokens of all stages, followed by the weights of all stages unless they are FP8. wgmma reads 64
+    # rows even when there are fewer tokens. The extra rows fall on the data that follows, so they need no padding.
     tile_rows = stages * token_rows + (0 if is_fp8 else max(width * stages, ROWS - tokens))
     scratch = {
-        "tiles": mosaic.swizzled((tile_rows, depth), x_ref.dtype),
+        "tiles": mosaic.swizzled((tile_rows, stage_inputs), x_ref.dtype),
         "ready": plgpu.Barrier(num_arrivals=parts * (len(runs) + 1), num_barriers=stages),
     }
     if norm is not None:
         scratch |= {"gain_smem": plgpu.SMEM(norm.gain.shape, norm.gain.dtype), "gain_ready": plgpu.Barrier()}
     if is_fp8:
-        scratch |= {"fp8_smem": mosaic.swizzled((stages, weight_rows, depth), projection.weight.dtype)}
-    (total, squares), extra = pl.run_scoped(pipeline, **scratch)
+        scratch |= {"fp8_smem": mosaic.swizzled((stages, weight_rows, stage_inputs), projection.weight.dtype)}
+    (total, squares), prefetched = pl.run_scoped(pipeline, **scratch)
     if is_fp8:
-        total = by_token(total, parts, interpret)
+        total = to_token_rows(total, parts, interpret)
     if norm is not None:
         total = divide_by_rms(total, squares, x_ref.shape[1], norm.eps)
 
-    def finish(i: int) -> Array:
+    def run_output(i: int) -> Array:
         y = total[:, i * features : (i + 1) * features]
         if projection.scale is not None:
-            y *= mosaic.load_row(projection.scale.at[runs[i]])
+            y *= mosaic.load_vector(projection.scale.at[runs[i]])
         if projection.bias is not None:
-            y += mosaic.load_row(projection.bias.at[runs[i]]).astype(y.dtype)
+            y += mosaic.load_vector(projection.bias.at[runs[i]]).astype(y.dtype)
         return y
 
-    return [finish(i) for i in range(len(runs))], extra
+    return [run_output(i) for i in range(len(runs))], prefetched

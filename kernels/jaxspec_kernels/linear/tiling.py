@@ -1,4 +1,7 @@
-"""How a projection is cut into blocks. The number of tokens changes the speed, and never the result."""
+"""Chooses how a projection is divided into blocks and stages. `stream.py` defines runs and parts.
+
+The choice depends on the number of tokens, but only in ways that change the speed and never the result.
+"""
 
 import math
 from collections.abc import Sequence
@@ -9,52 +12,62 @@ from jaxtyping import Array
 from jaxspec_kernels.mosaic import ROWS
 
 MULTIPROCESSORS = 132
-ALL_SHARED_BYTES = 224 << 10  # but for barriers and alignment
-MAX_WIDTH = 256  # of a wgmma
-FP8_WIDTHS = (64, 128)
-MAX_WIDENED = 32 << 10  # FP8 weights in a stage, which take half of the registers
+MAX_WIDTH = 256  # The right operand of a wgmma has at most this many columns.
+FP8_WIDTHS = (64, 128)  # An FP8 weight is the left operand, so a stage holds a multiple of 64 rows of it.
+MAX_FP8_WEIGHTS_PER_STAGE = 32 << 10  # Once widened, this many weights take half of a block's registers.
 MAX_STAGES = 4
-MIN_STEPS = 8  # with fewer, too much of the multiplying is left for after the last copy
-# A block takes over half of a multiprocessor's shared memory, since two on one would each run at half speed.
+# The last iteration's multiplication overlaps no copy. With fewer iterations, it is too large a share of the work.
+MIN_STEPS = 8
+
+ALL_SHARED_BYTES = 224 << 10  # This is a multiprocessor's shared memory, less some room for barriers and alignment.
+# A block with at most this many tokens keeps to one of the two smaller budgets below. Others need all of the memory.
+FEW_TOKENS = 16
+# Both budgets are over half of the shared memory on purpose. Otherwise two blocks could be placed on one
+# multiprocessor, and each would run at half speed.
 SHARED_BYTES = 200 << 10
-SHARED_BYTES_BESIDE_ATTENTION = 140 << 10  # the short projections before and after it share its multiprocessors
-FEW_TOKENS = 16  # more need all the shared memory there is
-SHORT_BYTES = 512 << 10  # of weights for each block
+# The short projections just before and after attention overlap with it, so they leave room for one of its blocks.
+SHARED_BYTES_BESIDE_ATTENTION = 140 << 10
+MAX_SHORT_BLOCK_BYTES = 512 << 10  # A projection is short if a block's weights would take at most this in bfloat16.
 
 
 class Tiling(NamedTuple):
-    tokens: int
-    features: int  # in each of a block's runs of weight rows
-    inputs: int  # in a stage of the pipeline
+    tokens: int  # The number of tokens that a block takes.
+    features: int  # The number of weight rows in each of a block's runs.
+    stage_inputs: int  # The number of inputs from each part that one stage holds.
     stages: int
-    parts: int  # of the inputs, summed apart. This changes the result, so it follows from the weight alone
+    parts: int  # The number of parts of the input axis. It affects rounding, so it must not depend on the batch.
 
 
 def choose_tiling(
     tokens: int, outputs: int, weight: Array, runs: int, widths: Sequence[int], *, has_norm: bool
 ) -> Tiling:
-    """Takes the one of `widths` at which the busiest multiprocessor multiplies the fewest rows."""
+    """Chooses the tiling for `outputs` rows of `weight`, of which each block takes `runs` runs.
+
+    `widths` are the run lengths that the caller allows. The one chosen gives the busiest multiprocessor the fewest rows
+    of weights and tokens to multiply. Stages are then made as large as possible, provided that three fit in shared
+    memory and the loop has `MIN_STEPS` iterations.
+    """
     inputs, is_fp8 = weight.shape[1], weight.dtype.itemsize == 1
-    tile = max(size for size in range(8, 65, 8) if tokens % size == 0)
+    block_tokens = max(size for size in range(8, 65, 8) if tokens % size == 0)
     parts = 2 if is_fp8 and not has_norm and inputs % 256 == 0 else 1
     widths = [n for n in widths if (parts * runs * n in FP8_WIDTHS if is_fp8 else runs * n <= MAX_WIDTH)]
 
-    def blocks(features: int) -> int:
-        return tokens // tile * outputs // (runs * features)
+    def num_blocks(features: int) -> int:
+        return tokens // block_tokens * outputs // (runs * features)
 
-    features = min(widths, key=lambda n: math.ceil(blocks(n) / MULTIPROCESSORS) * (runs * n + ROWS))
-    sharers = 2 if is_fp8 and blocks(features) > MULTIPROCESSORS else 1  # one widens while the other multiplies
-    budget = ALL_SHARED_BYTES // sharers - has_norm * 2 * inputs
-    if tile <= FEW_TOKENS:
-        is_short = 2 * runs * features * inputs <= SHORT_BYTES
-        budget = min(budget, (SHARED_BYTES_BESIDE_ATTENTION if is_short else SHARED_BYTES) // sharers)
+    features = min(widths, key=lambda n: math.ceil(num_blocks(n) / MULTIPROCESSORS) * (runs * n + ROWS))
+    # Two FP8 blocks can share a multiprocessor, because one widens its weights while the other multiplies.
+    resident_blocks = 2 if is_fp8 and num_blocks(features) > MULTIPROCESSORS else 1
+    budget = ALL_SHARED_BYTES // resident_blocks - has_norm * 2 * inputs  # The norm's gain is in shared memory too.
+    if block_tokens <= FEW_TOKENS:
+        is_short = 2 * runs * features * inputs <= MAX_SHORT_BLOCK_BYTES
+        budget = min(budget, (SHARED_BYTES_BESIDE_ATTENTION if is_short else SHARED_BYTES) // resident_blocks)
 
-    def stages(depth: int) -> int:
-        return budget // (parts * depth * (runs * features * weight.dtype.itemsize + 2 * tile))
+    def stages_that_fit(stage_inputs: int) -> int:
+        return budget // (parts * stage_inputs * (runs * features * weight.dtype.itemsize + 2 * block_tokens))
 
-    choices = (
-        [n for n in (512, 256, 128) if n * parts * runs * features <= MAX_WIDENED] if is_fp8 else (512, 256, 128, 64)
-    )
-    depths = [depth for depth in choices if inputs % (parts * depth) == 0]
-    depth = next((depth for depth in depths if stages(depth) >= 3 and depth * MIN_STEPS <= inputs), depths[-1])
-    return Tiling(tile, features, depth, min(inputs // parts // depth, MAX_STAGES, max(2, stages(depth))), parts)
+    fp8_sizes = [n for n in (512, 256, 128) if n * parts * runs * features <= MAX_FP8_WEIGHTS_PER_STAGE]
+    sizes = [n for n in (fp8_sizes if is_fp8 else (512, 256, 128, 64)) if inputs % (parts * n) == 0]
+    stage_inputs = next((n for n in sizes if stages_that_fit(n) >= 3 and n * MIN_STEPS <= inputs), sizes[-1])
+    stages = min(inputs // parts // stage_inputs, MAX_STAGES, max(2, stages_that_fit(stage_inputs)))
+    return Tiling(block_tokens, features, stage_inputs, stages, parts)

@@ -1,4 +1,24 @@
-"""What the Hopper kernels share. The interpreter lacks a few primitives, so the branches for it are here."""
+"""Helpers for writing Hopper kernels in Mosaic GPU, the Pallas backend for NVIDIA GPUs.
+
+This is the only package that touches MLIR, the compiler's intermediate code. It also works round the primitives that
+Pallas's CPU interpreter lacks, which is why many functions take `interpret`.
+
+The kernels use these terms:
+
+- A *multiprocessor* is one of the GPU's cores. An H100 or H200 has 132.
+- A *block* is one instance of a kernel's body. It runs on one multiprocessor, as 128 threads in four *warps* of 32.
+- *Global memory* (`gmem`) holds ordinary JAX arrays. All multiprocessors read it through the *L2* cache.
+- *Shared memory* (`smem`) is a multiprocessor's fast scratch space. Its blocks divide 227 KiB between them.
+- Arrays inside a kernel live in *registers*. An array's *layout* says which thread holds which element.
+- *TMA* is the hardware unit that copies from global to shared memory while the threads do other work. A block waits
+  on a *barrier* to learn that its copies have arrived.
+- A *stage* is one of several buffers in shared memory that a loop uses in rotation. While the block computes on one
+  stage, TMA fills the others.
+- *wgmma* is Hopper's matrix multiplication instruction. Its left operand has 64 rows and is in registers or shared
+  memory. Its right operand must be in shared memory. It adds the product to a float32 matrix in registers.
+- A *swizzle* permutes the bytes of a buffer in shared memory, so that threads which read it at the same time use
+  different memory banks. Indexing is not affected.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -11,14 +31,18 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-Ref = Any
-Product = tuple[Array | Ref, Ref]
-ROWS = 64  # of a wgmma, and so of every matrix in registers
-NARROWEST = 8  # columns of such a matrix
+Ref = Any  # A Pallas reference to an array in global or shared memory, or to a barrier.
+Product = tuple[Array | Ref, Ref]  # The left and right operands of one wgmma.
+ROWS = 64  # The number of rows that one wgmma computes, and so the height of a matrix in registers.
+NARROWEST = 8  # The smallest number of columns that a matrix in registers can have.
 
 
 def lowered_once(function: Callable) -> Callable:
-    """JAX would lower a kernel anew for every program, at a few tenths of a second each. Keywords are static."""
+    """Lowers `function` once for each set of shapes, and reuses the result in every program that calls it.
+
+    JAX would otherwise lower a kernel again for each program, which takes a few tenths of a second. Positional
+    arguments are pytrees of arrays. Keyword arguments are static, and must include `interpret`.
+    """
 
     @functools.cache
     def exported(tree: Any, types: tuple, **static: Any) -> Callable:
@@ -26,7 +50,7 @@ def lowered_once(function: Callable) -> Callable:
         return jax.export.export(flat, platforms=["cuda"])(*types).call
 
     @functools.wraps(function)
-    @jax.enable_x64(False)  # the kernels' indices have 32 bits
+    @jax.enable_x64(False)  # The kernels compute their indices in 32 bits.
     def call(*arrays: Any, **static: Any) -> Any:
         arrays = jax.tree.map(lambda x: x.astype(jnp.int32) if x.dtype == jnp.int64 else x, arrays)
         if static["interpret"]:
@@ -38,12 +62,13 @@ def lowered_once(function: Callable) -> Callable:
 
 
 def kernel(body: Callable[..., None], name: str, grid: dict[str, int], interpret: bool, **options: Any) -> Any:
+    """Makes a kernel that runs `body` once for each block. `grid` maps each axis's name to its number of blocks."""
     return plgpu.kernel(
         body,
         kernel_name=name,
         grid=tuple(grid.values()),
         grid_names=tuple(grid),
-        # The default semantics infer layouts by a search, which takes over ten seconds for attention.
+        # Lane semantics use the layouts as written. The default searches for them, which takes over 10 s for attention.
         compiler_params=plgpu.CompilerParams(approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane),
         interpret=plgpu.InterpretGPUParams() if interpret else None,
         **options,
@@ -51,19 +76,30 @@ def kernel(body: Callable[..., None], name: str, grid: dict[str, int], interpret
 
 
 def await_inputs(interpret: bool) -> None:
-    """A kernel may start while the one before it runs. Until this returns, it may touch nothing but weights."""
+    """Waits until the previous kernel has finished and its writes are visible.
+
+    A kernel can start while the previous one still runs. Until this returns it may only read weights, because no kernel
+    writes those.
+    """
     if not interpret:
         plgpu.griddepcontrol_wait()
 
 
 def start_next_kernel(interpret: bool) -> None:
-    """A brief kernel calls this before it awaits its inputs, so that weights stream while it waits and runs."""
+    """Allows the next kernel to start before this one ends. CUDA calls this programmatic dependent launch.
+
+    A short kernel calls this before `await_inputs`, so that the next kernel can load weights while this one waits and
+    runs.
+    """
     if not interpret:
         plgpu.griddepcontrol_launch_dependents()
 
 
-def side_by_side(tasks: Sequence[Callable[[], None]], interpret: bool) -> None:
-    """Gives each task a warp of its own. Tasks may only start copies and wait."""
+def run_on_separate_warps(tasks: Sequence[Callable[[], None]], interpret: bool) -> None:
+    """Runs the tasks concurrently, one on each warp.
+
+    A task may only start copies and wait, because arithmetic on arrays needs all four warps.
+    """
     if interpret:
         for task in tasks:
             task()
@@ -76,8 +112,11 @@ def side_by_side(tasks: Sequence[Callable[[], None]], interpret: bool) -> None:
 
 
 def add_products(total: Array, products: Iterable[Product], interpret: bool) -> Array:
-    """The tensor cores work on one product while an iterator makes the next."""
-    if interpret:  # it has no wgmma from registers
+    """Returns `total` plus the matrix product of each pair.
+
+    wgmma is asynchronous. If `products` is a generator, it prepares the next pair while the last one is multiplied.
+    """
+    if interpret:  # The interpreter has no wgmma with an operand in registers.
         return sum((jnp.dot(a[...], b[...], preferred_element_type=jnp.float32) for a, b in products), total)
 
     def multiply(accumulator: Ref) -> None:
@@ -88,6 +127,7 @@ def add_products(total: Array, products: Iterable[Product], interpret: bool) -> 
 
 
 def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
+    """Describes a buffer in shared memory with the tiling and swizzle that wgmma needs of its operands."""
     tiling = (8, 128 // jnp.dtype(dtype).itemsize)
     transforms = plgpu.TilingTransform(tiling), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
@@ -97,20 +137,22 @@ def zeros(columns: int, rows: int = ROWS) -> Array:
     return plgpu.layout_cast(jnp.zeros((rows, columns), jnp.float32), plgpu.Layout.WGMMA)
 
 
-def index(columns: int, axis: int) -> Array:
+def iota(columns: int, axis: int) -> Array:
+    """A matrix in which each element is its own row number (axis 0) or column number (axis 1)."""
     return plgpu.broadcasted_iota(jnp.int32, (ROWS, columns), axis, layout=plgpu.Layout.WGMMA)
 
 
-def across(per_row: Array, columns: int) -> Array:
+def broadcast_columns(per_row: Array, columns: int) -> Array:
+    """Makes a matrix by repeating each row's value in every column."""
     return lax.broadcast_in_dim(per_row, (ROWS, columns), [0])
 
 
 def load(ref: Ref) -> Array:
-    """A matrix, from memory of any layout."""
+    """Loads a matrix into registers, even from memory whose layout does not allow the fastest kind of load."""
     return plgpu.load(ref, layout=plgpu.Layout.WGMMA, optimized=False)
 
 
-def load_row(ref: Ref) -> Array:
-    """A vector, as every row of a matrix."""
+def load_vector(ref: Ref) -> Array:
+    """Loads a vector and repeats it as every row of a matrix."""
     row = plgpu.load(ref, layout=plgpu.Layout.WGMMA.reduce(0), optimized=False)
     return lax.broadcast_in_dim(row, (ROWS, len(row)), [1])

@@ -11,27 +11,32 @@ from jaxtyping import Array
 
 from jaxspec_kernels.mosaic import Ref, load
 
-# Each of two bytes is sign-extended to 16 bits, then shifted and masked into a bfloat16's sign, exponent and mantissa.
-PAIR = "cvt.u32.u16 $0, $1; prmt.b32 $0, $0, 0, 0x9180; shl.b32 $0, $0, 4; and.b32 $0, $0, 0x87f087f0;"
-BIAS_GAP = 127 - 7  # between the two formats' exponents
+# This GPU assembly (PTX) converts two FP8 values. It sign-extends each byte to 16 bits, then shifts and masks it so
+# that its sign, exponent and mantissa land in the same fields of a bfloat16.
+WIDEN_PAIR_PTX = "cvt.u32.u16 $0, $1; prmt.b32 $0, $0, 0, 0x9180; shl.b32 $0, $0, 4; and.b32 $0, $0, 0x87f087f0;"
+# bfloat16 biases its exponent by 127 and FP8 (E4M3) by 7, so the moved bits are too small by this power of two.
+EXPONENT_BIAS_DIFFERENCE = 127 - 7
 
 
 def widen(fp8_smem: Ref, interpret: bool) -> Array:
-    """By moving bits. Hopper's own conversion takes three steps, and cannot keep up with memory."""
+    """Loads a matrix of FP8 weights as bfloat16.
+
+    The conversion moves bits, because Hopper's own takes three steps and is slower than reading the weights.
+    """
     if interpret:
         return fp8_smem[...].astype(jnp.bfloat16)
     layout = plgpu.Layout.WGMMA
 
     @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(fp8_smem.shape, jnp.bfloat16, layout))
-    def move_bits(_: Any, narrow: Any) -> Any:
-        registers = narrow.registers.copy()
-        registers.flat = [_widen_pair(register) for register in narrow.registers.flat]
-        return mgpu.FragmentedArray(_registers=registers, _layout=narrow.layout, _is_signed=None)
+    def move_bits(_: Any, fp8: Any) -> Any:
+        registers = fp8.registers.copy()
+        registers.flat = [_widen_pair(register) for register in fp8.registers.flat]
+        return mgpu.FragmentedArray(_registers=registers, _layout=fp8.layout, _is_signed=None)
 
-    return move_bits(load(fp8_smem)) * 2.0**BIAS_GAP
+    return move_bits(load(fp8_smem)) * 2.0**EXPONENT_BIAS_DIFFERENCE
 
 
 def _widen_pair(pair: Any) -> Any:
     integer = ir.IntegerType.get_signless
-    bits = llvm.inline_asm(integer(32), [mgpu.utils.bitcast(pair, integer(16))], PAIR, "=r,h")
+    bits = llvm.inline_asm(integer(32), [mgpu.utils.bitcast(pair, integer(16))], WIDEN_PAIR_PTX, "=r,h")
     return mgpu.utils.bitcast(bits, ir.VectorType.get((2,), ir.BF16Type.get()))

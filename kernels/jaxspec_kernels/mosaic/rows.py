@@ -1,6 +1,7 @@
-"""Moves a matrix between registers and scattered rows of an array. Pallas has no such access on Hopper.
+"""Gathers and scatters rows between global memory and a matrix in registers.
 
-A short kernel saves most of a microsecond over going through shared memory.
+Pallas has no such access on Hopper, so these functions emit the loads and stores as MLIR. Going through shared memory
+instead would add most of a microsecond, which matters in a short kernel.
 """
 
 from collections.abc import Iterator
@@ -17,52 +18,60 @@ from jaxtyping import Array, Int
 from jaxspec_kernels import mosaic
 from jaxspec_kernels.mosaic import NARROWEST, ROWS, Ref
 
-RowNumbers = Int[Array, "64 8"]  # the array's row for each of the matrix's, repeated across the narrowest matrix
+# For each row of a matrix, a row of the array in memory. The number is repeated in eight columns, so that it has a
+# matrix's layout and each thread holds the numbers of its own rows.
+RowNumbers = Int[Array, "64 8"]
 
-_MATRIX = plgpu.Layout.WGMMA
+_LAYOUT = plgpu.Layout.WGMMA
 
 
 def load_rows(ref: Ref, rows: RowNumbers, first: Any, columns: int, interpret: bool) -> Array:
-    """`ref[rows, first : first + columns]`. Rows past the end repeat the last."""
+    """Returns `ref[rows, first : first + columns]`. A row number past the end reads the last row."""
     rows = jnp.minimum(rows, ref.shape[0] - 1)
     if interpret:
         return ref[:, pl.ds(first, columns)][rows[:, 0]]
 
-    result = plgpu.ShapeDtypeStruct((ROWS, columns), ref.dtype, _MATRIX)
+    result = plgpu.ShapeDtypeStruct((ROWS, columns), ref.dtype, _LAYOUT)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), _MATRIX, _MATRIX), return_type=result)
-    def gather(_: Any, memref: Any, rows: Any, firsts: Any) -> Any:
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), _LAYOUT, _LAYOUT), return_type=result)
+    def gather(_: Any, memref: Any, rows: Any, first_columns: Any) -> Any:
         element = memref.type.element_type
         signed = mgpu.utils.is_signed(ref.dtype)
         matrix = mgpu.FragmentedArray.splat(mgpu.c(0, element), result.shape, rows.layout, is_signed=signed)
-        for register, indices in _places(rows, firsts, columns):
+        for register, indices in _register_positions(rows, first_columns, columns):
             matrix.registers.flat[register] = vector.load(ir.VectorType.get((2,), element), memref, indices)
         return matrix
 
-    return gather(ref, rows, mosaic.index(NARROWEST, 1) + first)
+    return gather(ref, rows, mosaic.iota(NARROWEST, 1) + first)
 
 
 def store_rows(ref: Ref, rows: RowNumbers, first: Any, matrix: Array, interpret: bool) -> None:
-    """Undoes `load_rows`. Rows past the end are dropped."""
+    """Writes `matrix` to the given rows of `ref`, from the column `first` on. Rows past the end are not written."""
     matrix, columns = matrix.astype(ref.dtype), matrix.shape[1]
     if interpret:
         span = pl.ds(first, columns)
         ref[:, span] = ref[:, span].at[rows[:, 0]].set(matrix, mode="drop")
         return
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), _MATRIX, _MATRIX, _MATRIX))
-    def scatter(_: Any, memref: Any, rows: Any, firsts: Any, matrix: Any) -> None:
-        for register, (row, column) in _places(rows, firsts, columns):
+    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), _LAYOUT, _LAYOUT, _LAYOUT))
+    def scatter(_: Any, memref: Any, rows: Any, first_columns: Any, matrix: Any) -> None:
+        for register, (row, column) in _register_positions(rows, first_columns, columns):
             with mgpu.when(arith.cmpi(arith.CmpIPredicate.ult, row, mgpu.c(ref.shape[0], row.type))):
                 vector.store(matrix.registers.flat[register], memref, [row, column])
 
-    scatter(ref, rows, mosaic.index(NARROWEST, 1) + first, matrix)
+    scatter(ref, rows, mosaic.iota(NARROWEST, 1) + first, matrix)
 
 
-def _places(rows: Any, firsts: Any, columns: int) -> Iterator[tuple[int, list[Any]]]:
-    """Each of a thread's registers, with its row and column. They hold pairs, and alternate between two rows."""
+def _register_positions(rows: Any, first_columns: Any, columns: int) -> Iterator[tuple[int, list[Any]]]:
+    """Yields the number of each of a thread's registers, and the row and column in memory that it corresponds to.
+
+    In wgmma's layout a thread holds parts of two rows: two adjacent elements from every group of eight columns. Each
+    register holds one such pair, and consecutive registers alternate between the two rows. `first_columns` holds the
+    columns in memory of the first group.
+    """
     index = ir.IndexType.get()
-    for half in range(2):
-        row, first = (arith.index_cast(index, vector.extract(x.registers.flat[half], [], [0])) for x in (rows, firsts))
+    for which_row in range(2):
+        pairs = rows.registers.flat[which_row], first_columns.registers.flat[which_row]
+        row, first = (arith.index_cast(index, vector.extract(pair, [], [0])) for pair in pairs)
         for group in range(columns // NARROWEST):
-            yield 2 * group + half, [row, arith.addi(first, mgpu.c(group * NARROWEST, index))]
+            yield 2 * group + which_row, [row, arith.addi(first, mgpu.c(group * NARROWEST, index))]

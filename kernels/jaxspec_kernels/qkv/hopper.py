@@ -1,4 +1,8 @@
-"""Queries, keys and values in one Mosaic GPU kernel. A block takes matching runs from the two halves of one head."""
+"""The norm, the QKV projection, the head norms, RoPE and the write to the cache, in one Mosaic GPU kernel.
+
+RoPE combines each feature in the first half of a head with the same feature in the second half. So a block takes two
+runs of weight rows (see `linear/stream.py`), at the same offset in the two halves of one query, key or value head.
+"""
 
 from typing import Any
 
@@ -32,10 +36,11 @@ def project_and_write(
 ) -> tuple[Array, KVPages]:
     _, kv_heads, _, page_size, dim = pages.shape
     half, heads = dim // 2, len(projection.weight) // dim - 2 * kv_heads
+    # A head norm sums over the whole head, so one block must then hold all of it.
     widths = [half] if head_norms else [16, 32, half]
     tiling = choose_tiling(len(x), len(projection.weight), projection.weight, 2, widths, has_norm=True)
     run = tiling.features
-    pool = jax.new_ref(pages.reshape(-1, dim))
+    pool = jax.new_ref(pages.reshape(-1, dim))  # The kernel writes in place. Each row is one key or one value.
 
     def project_block(
         x_ref: Ref, projection: Projection, norm: Norm, head_norms: Any, angles: Rotation, places_ref: Ref, q_ref: Ref
@@ -49,14 +54,16 @@ def project_and_write(
 
         firsts = [head * dim + side * half + first for side in range(2)]
         plain, (places, cos, sin) = multiply(x_ref, projection, norm, tiling, firsts, interpret, meanwhile)
-        mosaic.start_next_kernel(interpret)  # any earlier, and attention's blocks crowd the idle multiprocessors
-        a, b = plain if head_norms is None else _normalize(plain, head_norms, is_query)
+        # If attention started any earlier, its blocks would all be placed on the few multiprocessors that are idle.
+        mosaic.start_next_kernel(interpret)
+        a, b = plain if head_norms is None else _apply_head_norm(plain, head_norms, is_query)
         rotated = a * cos - b * sin, b * cos + a * sin
 
         def store(ref: Ref, rows: Array) -> None:
             for side in range(2):
-                store_rows(ref, rows, side * half + first, _either(is_value, plain[side], rotated[side]), interpret)
+                store_rows(ref, rows, side * half + first, _select(is_value, plain[side], rotated[side]), interpret)
 
+        # A page holds two planes of `page_size` rows for each KV head: its keys, then its values.
         plane = jnp.where(is_value, 2 * (head - heads - kv_heads) + 1, 2 * (head - heads))
         vectors = jnp.where(tokens < len(x), places + plane * page_size, pool.shape[0])
         lax.cond(is_query, lambda: store(q_ref, tokens * heads + head), lambda: store(pool, vectors))
@@ -69,16 +76,18 @@ def project_and_write(
     return q.reshape(len(x), heads, dim), jax.freeze(pool).reshape(pages.shape)
 
 
-def _normalize(sides: list[Array], norms: tuple[Norm, Norm], is_query: Array) -> list[Array]:
-    (a, b), half = sides, sides[0].shape[1]
-    factor = mosaic.across(lax.rsqrt((a * a + b * b).sum(axis=1) / (2 * half) + norms[0].eps), half)
+def _apply_head_norm(halves: list[Array], norms: tuple[Norm, Norm], is_query: Array) -> list[Array]:
+    """Applies the queries' or the keys' RMSNorm to a head, which is given as its two halves."""
+    (a, b), half = halves, halves[0].shape[1]
+    factor = mosaic.broadcast_columns(lax.rsqrt((a * a + b * b).sum(axis=1) / (2 * half) + norms[0].eps), half)
 
     def gain(side: int) -> Array:
-        gains = (mosaic.load_row(norm.gain.at[pl.ds(side * half, half)]) for norm in norms)
-        return _either(is_query, *gains).astype(a.dtype)
+        gains = (mosaic.load_vector(norm.gain.at[pl.ds(side * half, half)]) for norm in norms)
+        return _select(is_query, *gains).astype(a.dtype)
 
     return [a * factor * gain(0), b * factor * gain(1)]
 
 
-def _either(condition: Array, a: Array, b: Array) -> Array:
+def _select(condition: Array, a: Array, b: Array) -> Array:
+    """Chooses one of two matrices by a scalar condition."""
     return jnp.where(jnp.broadcast_to(condition, a.shape), a, b)
