@@ -1,4 +1,8 @@
-"""Searches of the vocabulary go chunk by chunk, since XLA gives a whole row's search to one block of a GPU."""
+"""Searches the vocabulary in two passes: first within each chunk of 128 ids, and then among the chunks.
+
+On a GPU, XLA searches a whole row with a single block of threads, which leaves most of the device idle. Chunks are
+searched in parallel.
+"""
 
 import jax.numpy as jnp
 from jax import lax
@@ -8,6 +12,7 @@ CHUNK = 128
 
 
 def in_chunks(values: Float[Array, "*tokens ids"], at_least: int = 1) -> Float[Array, "*tokens chunks chunk"]:
+    """Cuts the last axis into `at_least` or more chunks, padded with -inf."""
     *tokens, ids = values.shape
     padding = max(-ids % CHUNK, at_least * CHUNK - ids)
     padded = jnp.pad(values, [(0, 0)] * len(tokens) + [(0, padding)], constant_values=-jnp.inf)
@@ -15,17 +20,19 @@ def in_chunks(values: Float[Array, "*tokens ids"], at_least: int = 1) -> Float[A
 
 
 def argmax(values: Float[Array, "*tokens ids"]) -> Int[Array, "*tokens"]:
-    """As `values.argmax(axis=-1)`, except that any of several NaNs may win."""
+    """Equals `values.argmax(axis=-1)`, except that a row with several NaNs may return the index of any of them."""
     chunks = in_chunks(values)
     ids = jnp.arange(chunks.shape[-2] * CHUNK).reshape(-1, CHUNK)
-    return _first_peak(*_first_peak(chunks, jnp.broadcast_to(ids, chunks.shape)))[1]
+    return _max_with_id(*_max_with_id(chunks, jnp.broadcast_to(ids, chunks.shape)))[1]
 
 
-def _first_peak(values: Array, ids: Array) -> tuple[Array, Array]:
+def _max_with_id(values: Array, ids: Array) -> tuple[Array, Array]:
+    """The maximum along the last axis and its id. NaN counts as the highest value, and ties go to the lowest id."""
+
     def better(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
         (x, i), (y, j) = a, b
         wins = (x > y) | jnp.isnan(x) | ((x == y) & (i < j))
         return jnp.where(wins, x, y), jnp.where(wins, i, j)
 
-    worst = jnp.array(-jnp.inf, values.dtype), jnp.array(jnp.iinfo(ids.dtype).max, ids.dtype)
-    return lax.reduce((values, ids), worst, better, [values.ndim - 1])
+    identity = jnp.array(-jnp.inf, values.dtype), jnp.array(jnp.iinfo(ids.dtype).max, ids.dtype)
+    return lax.reduce((values, ids), identity, better, [values.ndim - 1])

@@ -1,4 +1,4 @@
-"""Log-probabilities of the target's raw logits."""
+"""Log-probabilities from the target's raw logits, before any penalty, temperature or filter."""
 
 from typing import NamedTuple
 
@@ -14,13 +14,15 @@ from jaxspec.sampling_params import MAX_LOGPROBS
 
 
 class Logprobs(NamedTuple):
+    """The chosen token's logprob and rank (1 is the most likely), and the most likely ids with their logprobs."""
+
     chosen: Float[Array, "*tokens"]
     rank: Int[Array, "*tokens"]
     top_ids: Int[Array, "*tokens top"]
     top: Float[Array, "*tokens top"]
 
 
-@jax.jit  # traced once for all the branches that need its shapes
+@jax.jit  # Several branches call this or ask for its shapes, and jit lets them share one trace.
 def score(logits: Float[Array, "*tokens vocab"], tokens: Int[Array, "*tokens"]) -> Logprobs:
     highest = logits.max(axis=-1, keepdims=True)
     log_total = highest + jnp.log(fixed_point_sum(jnp.exp(logits - highest)))
@@ -34,11 +36,12 @@ def score_if_wanted(logits: Float[Array, "rows width vocab"], tokens: Int[Array,
 
 
 def unscored(logits: Float[Array, "*tokens vocab"]) -> Logprobs:
+    """Zeros in the shapes that `score` returns, for a branch in which no request wants logprobs."""
     return jax.tree.map(jnp.zeros_like, jax.eval_shape(score, logits, jax.ShapeDtypeStruct(logits.shape[:-1], "int32")))
 
 
 def _top_k(logits: Array, k: int) -> tuple[Array, Array]:
-    """The top k lie in the k chunks with the highest maxima, so only those need sorting."""
+    """The k highest logits and their ids. Only the k chunks with the highest maxima can hold them."""
     chunks = in_chunks(logits)
     _, best = lax.top_k(chunks.max(axis=-1), min(k, chunks.shape[-2]))
     top, index = lax.top_k(jnp.take_along_axis(chunks, best[..., None], axis=-2).reshape(*logits.shape[:-1], -1), k)

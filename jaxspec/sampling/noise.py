@@ -1,6 +1,7 @@
 """Random numbers that depend only on a request's key, a position and a token id.
 
-Nothing about the batch, the depth or the drafter enters, which is why a seed means one text.
+They do not depend on the batch, the speculation depth or the drafter. That is why, under coupled verification, a seed
+always gives the same text.
 """
 
 import enum
@@ -11,7 +12,11 @@ from jaxtyping import Array, Float, Int, UInt32
 
 
 class Stream(enum.IntEnum):
-    """Independent sources of noise. Coupled verification uses only the first, for target and drafter alike."""
+    """Independent sources of noise.
+
+    The target samples with TOKEN, and so does the drafter under coupled verification. Rejection sampling draws its
+    drafts with DRAFT. ACCEPT decides whether a draft is accepted, in the verifiers that do so at random.
+    """
 
     TOKEN = 0
     DRAFT = 1
@@ -21,7 +26,11 @@ class Stream(enum.IntEnum):
 def uniform(
     key: UInt32[Array, "rows 2"], stream: Stream, positions: Int[Array, "rows width"], ids: Int[Array, "ids"]
 ) -> Float[Array, "rows width ids"]:
-    """In (0, 1). Near 0 it resolves 64 bits, which gives the Gumbel noise its long tail."""
+    """Uniform numbers strictly between 0 and 1.
+
+    Each is made from 64 random bits, so values near 0 are finely spaced. `gumbel` turns those into its largest values,
+    which very unlikely tokens need in order to be sampled at their true rates.
+    """
     counter = positions[..., None] * len(Stream) + int(stream)
     words = jnp.broadcast_arrays(*(x.astype(jnp.uint32) for x in (*key.T[..., None, None], counter, ids)))
     high, low = (word.astype(jnp.float32) for word in threefry2x32_p.bind(*words))

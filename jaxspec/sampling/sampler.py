@@ -1,4 +1,8 @@
-"""Choosing tokens. The branches are on the device, so a batch pays only for the options that it uses."""
+"""Chooses tokens from logits.
+
+Sampling options are arrays, and the program branches on them on the device. So a batch only spends time on the options
+that its requests use.
+"""
 
 import jax.numpy as jnp
 from jax import lax
@@ -14,13 +18,15 @@ from jaxspec.sampling.shortlist import best_in_nucleus
 
 Tokens = Int[Array, "rows width"]
 
-MANY_LOGITS = 4_000_000  # with more, the passes over them cost the time; with fewer, the branches do
+# A batch with at least this many logits spends its time on passes over them, so extra branches that avoid a pass are
+# worthwhile. A smaller batch spends its time on the branches, so it takes as few as possible.
+LARGE_BATCH_LOGITS = 4_000_000
 
 
 def sample(logits: Logits, drafts: Int[Array, "rows depth"], rows: Rows) -> Tokens:
-    """The token that plain decoding would choose at each position, had the drafts before it been emitted."""
+    """Returns the token that plain decoding would choose at each position if the drafts before it were accepted."""
     return lax.switch(
-        _effort(rows),
+        _sampling_branch(rows),
         [
             lambda: argmax(logits),
             lambda: draw(scale(logits, rows), rows),
@@ -30,34 +36,42 @@ def sample(logits: Logits, drafts: Int[Array, "rows depth"], rows: Rows) -> Toke
 
 
 def sample_and_score(logits: Logits, drafts: Int[Array, "rows depth"], rows: Rows) -> tuple[Tokens, Logprobs]:
-    """A branch costs a GPU as much as ten small kernels, so a few rows without options take one rather than two."""
+    """Samples as `sample` does, and computes the tokens' logprobs if any row wants them.
 
-    def in_turn() -> tuple[Tokens, Logprobs]:
+    Sampling and scoring each take a branch, and on a GPU a branch costs as much as ten small kernels. So a small batch
+    first takes one combined branch, which is the only one unless a row wants logprobs or processed logits.
+    """
+
+    def with_two_branches() -> tuple[Tokens, Logprobs]:
         tokens = sample(logits, drafts, rows)
         return tokens, score_if_wanted(logits, tokens, rows)
 
-    def at_once() -> tuple[Tokens, Logprobs]:
+    def with_one_branch() -> tuple[Tokens, Logprobs]:
         return lax.switch(
-            jnp.where(rows.any(rows.settings.wants_logprobs), 2, _effort(rows)),
+            jnp.where(rows.any(rows.settings.wants_logprobs), 2, _sampling_branch(rows)),
             [
                 lambda: (argmax(logits), unscored(logits)),
                 lambda: (draw(scale(logits, rows), rows), unscored(logits)),
-                in_turn,
+                with_two_branches,
             ],
         )
 
-    return lax.platform_dependent(cpu=in_turn, default=at_once if logits.size < MANY_LOGITS else in_turn)
+    return lax.platform_dependent(
+        cpu=with_two_branches, default=with_one_branch if logits.size < LARGE_BATCH_LOGITS else with_two_branches
+    )
 
 
-def _effort(rows: Rows) -> Int[Array, ""]:
-    """0 if all rows are greedy, 1 if some need noise, and 2 if some need their logits processed."""
+def _sampling_branch(rows: Rows) -> Int[Array, ""]:
+    """Returns 2 if any row needs its logits processed, else 1 if any needs noise, and 0 if all are plainly greedy."""
     return jnp.where(
         rows.any(wants_adjusting(rows) | wants_filtering(rows)), 2, rows.any(rows.settings.temperature > 0)
     )
 
 
 def _draw_processed(logits: Logits, drafts: Int[Array, "rows depth"], rows: Rows) -> Tokens:
-    def in_full() -> Tokens:
+    """Samples with penalties and filters. A large batch with only top-p and min-p tries the shortlist first."""
+
+    def from_full_vocabulary() -> Tokens:
         return draw(process(logits, drafts, rows), rows)
 
     def from_shortlist() -> tuple[Tokens, Array]:
@@ -65,20 +79,21 @@ def _draw_processed(logits: Logits, drafts: Int[Array, "rows depth"], rows: Rows
         tokens, found = best_in_nucleus(scaled, _with_noise(scaled, rows), rows)
         return tokens, rows.any(~found.all(axis=1))
 
-    if logits.size < MANY_LOGITS:
-        return in_full()
-    needs_more = rows.any(wants_adjusting(rows) | (rows.settings.top_k > 0))
-    tokens, missed = lax.cond(needs_more, lambda: (jnp.zeros(logits.shape[:-1], jnp.int32), True), from_shortlist)
-    return lax.cond(missed, in_full, lambda: tokens.astype(int))  # as wide as an argmax in 64-bit mode
+    if logits.size < LARGE_BATCH_LOGITS:
+        return from_full_vocabulary()
+    skips_shortlist = rows.any(wants_adjusting(rows) | (rows.settings.top_k > 0))
+    tokens, missed = lax.cond(skips_shortlist, lambda: (jnp.zeros(logits.shape[:-1], jnp.int32), True), from_shortlist)
+    return lax.cond(missed, from_full_vocabulary, lambda: tokens.astype(int))  # In 64-bit mode, argmax is int64.
 
 
 def process(logits: Logits, drafts: Int[Array, "rows depth"], rows: Rows) -> Logits:
-    """The logits of the distribution to sample from, in vLLM's order of operations."""
+    """Applies penalties and biases, then the temperature, then the filters. vLLM uses the same order."""
     adjusted = lax.cond(rows.any(wants_adjusting(rows)), lambda: adjust(logits, drafts, rows), lambda: logits)
     return apply_filters(scale(adjusted, rows), rows)
 
 
 def scale(logits: Float[Array, "rows width ids"], rows: Rows) -> Float[Array, "rows width ids"]:
+    """Divides by the temperature. Greedy rows are left unchanged."""
     temperature = rows.settings.temperature
     return logits / jnp.where(temperature > 0, temperature, 1)[:, None, None]
 
@@ -90,9 +105,10 @@ def draw(
     offset: Int[Array, ""] | int = 0,
     ids: Int[Array, "ids"] | None = None,
 ) -> Tokens:
-    """Gumbel-max sampling of an index into the logits, from `offset` positions past each row's end.
+    """Samples an index into the logits by adding Gumbel noise and taking the argmax. Greedy rows get no noise.
 
-    `ids` are the target's token ids for the logits, where those cover a reduced vocabulary.
+    The noise depends on the position, and the first logits are for the position `offset` past each row's end. If the
+    logits cover a reduced vocabulary, `ids` gives the target's token id for each, so that they get the target's noise.
     """
     return argmax(_with_noise(logits, rows, stream, offset, ids))
 

@@ -1,6 +1,7 @@
-"""Sums over the vocabulary that do not depend on the batch.
+"""Sums over the vocabulary whose results do not depend on the batch.
 
-XLA picks a reduction's order by its shape, and floats feel the order. Integers do not.
+XLA chooses the order of a reduction from the array's shape, and the rounding of a float sum depends on that order. An
+integer sum is exact in any order, so these functions add integers.
 """
 
 import math
@@ -10,14 +11,22 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-PARTS = 256  # of a row. XLA's own are half as long, so a GPU's threads exchange twice as many sums
-MANY_ROWS = 32  # a few rows need more blocks than the parts give, and for a lone one XLA would write them to memory
+# A large batch first sums each row in up to this many parts. Left to itself, XLA chooses parts of half the length, so
+# a GPU's threads exchange twice as many partial sums.
+PARTS = 256
+# Smaller batches are left to XLA. Their parts would be too few to occupy a GPU, and for a single row XLA would write
+# the parts to memory.
+MIN_ROWS_FOR_PARTS = 32
 
 
-def fixed_point_sum(fractions: Float[Array, "*rows vocab"], places: int = 3) -> Float[Array, "*rows 1"]:
-    """Of values from 0 to 1. Each is cut into digits so small that a whole row of them cannot overflow."""
+def fixed_point_sum(fractions: Float[Array, "*rows vocab"], num_digits: int = 3) -> Float[Array, "*rows 1"]:
+    """Sums values from 0 to 1 along the last axis.
+
+    Each value is cut into `num_digits` fixed-point digits, and each digit position is summed as an integer. The base is
+    small enough that a whole row of digits cannot overflow an int32.
+    """
     base, total, rest = 2.0 ** (31 - fractions.shape[-1].bit_length()), jnp.float32(0), fractions
-    for place in range(1, places + 1):
+    for place in range(1, num_digits + 1):
         digits = jnp.floor(rest * base)
         rest = rest * base - digits
         total += digits.astype(jnp.int32).sum(axis=-1, keepdims=True).astype(jnp.float32) / base**place
@@ -25,13 +34,14 @@ def fixed_point_sum(fractions: Float[Array, "*rows vocab"], places: int = 3) -> 
 
 
 def sums_where(masks: Sequence[Array | bool], weights: Array | int) -> list[Int[Array, "*rows 1"]]:
-    """The total weight under each mask, all in one pass."""
+    """For each mask, sums the integer weights where it is true. All of the sums take one pass together."""
     terms = [jnp.where(mask, weights, 0).astype(jnp.int32) for mask in masks]
     *rows, vocab = terms[0].shape
-    if math.prod(rows) >= MANY_ROWS:
+    if math.prod(rows) >= MIN_ROWS_FOR_PARTS:
         terms = _sum_each([term.reshape(*rows, math.gcd(vocab, PARTS), -1) for term in terms])
     return [each[..., None] for each in _sum_each(terms)]
 
 
 def _sum_each(terms: list[Array]) -> list[Array]:
+    """Sums each array along its last axis, in a single reduction."""
     return lax.reduce(terms, [jnp.int32(0)] * len(terms), lambda a, b: list(map(jnp.add, a, b)), [terms[0].ndim - 1])

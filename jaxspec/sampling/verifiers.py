@@ -1,4 +1,7 @@
-"""The rules that decide how many drafts stand. Each also says how a drafter must choose its tokens."""
+"""Verifiers decide how many of a step's drafts are accepted.
+
+A verifier also chooses the drafts from a drafter's logits, because its rule depends on how they were sampled.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,26 +18,29 @@ from jaxspec.sampling.noise import Stream, uniform
 from jaxspec.sampling.rows import NO_TOKEN, Rows
 from jaxspec.sampling.sampler import Tokens, draw, process, sample, sample_and_score, scale
 
-NOISE_FOR_A_BRANCH = 3_000_000  # a GPU draws this many values in the time that it takes to branch
+# A GPU draws this many noise values in the time that one branch takes. Up to this size, drawing noise that may not be
+# needed is faster than checking whether it is.
+MAX_UNCONDITIONAL_NOISE = 3_000_000
 
 
 class Drafts(NamedTuple):
-    tokens: Int[Array, "rows depth"]  # NO_TOKEN from where the drafter has no guess
-    logits: Float[Array, "rows depth ids"] | None = None  # what the tokens were chosen from, if anything
-    ids: Int[Array, "ids"] | None = None  # the target's ids for those logits, if they are not 0, 1, 2, ...
+    tokens: Int[Array, "rows depth"]  # A row with fewer drafts is padded with NO_TOKEN.
+    logits: Float[Array, "rows depth ids"] | None = None  # The drafter's logits, if it has any.
+    ids: Int[Array, "ids"] | None = None  # The target's id for each logit, if the drafter's vocabulary is reduced.
 
 
 class Verdict(NamedTuple):
-    tokens: Tokens  # the accepted drafts, then the target's own token, then nothing of meaning
+    tokens: Tokens  # The accepted drafts, then the target's own token. Later entries are meaningless.
     accepted: Int[Array, "rows"]
     logprobs: Logprobs
 
 
 @dataclass(frozen=True)
 class Verifier:
-    """Coupled verification: a draft stands if it is the very token that the target samples.
+    """Coupled verification: a draft is accepted if it equals the token that the target samples at its position.
 
-    The output is therefore that of plain decoding. The drafter shares the target's noise, to guess better.
+    The output is therefore the same as without speculation. The drafter samples with the same noise as the target,
+    which makes the two more likely to choose the same token.
     """
 
     samples_drafts: bool = True
@@ -47,7 +53,10 @@ class Verifier:
         offset: Int[Array, ""] | int,
         ids: Int[Array, "ids"] | None = None,
     ) -> Int[Array, "rows *width"]:
-        """The drafter's tokens from the position `offset` past each row's end on, as the target's ids."""
+        """Chooses drafts from a drafter's logits, and returns them as the target's ids.
+
+        The first logits are for the position `offset` past each row's end.
+        """
         if self.samples_drafts:
             wide = logits.reshape(len(logits), -1, logits.shape[-1])
 
@@ -57,8 +66,8 @@ class Verifier:
             def drawn_if_needed() -> Array:
                 return lax.cond(rows.any(rows.settings.temperature > 0), drawn, lambda: argmax(logits))
 
-            on_a_gpu = drawn if logits.size <= NOISE_FOR_A_BRANCH else drawn_if_needed
-            index = lax.platform_dependent(cpu=drawn_if_needed, default=on_a_gpu)
+            gpu_choice = drawn if logits.size <= MAX_UNCONDITIONAL_NOISE else drawn_if_needed
+            index = lax.platform_dependent(cpu=drawn_if_needed, default=gpu_choice)
         else:
             index = argmax(logits)
         return index if ids is None else ids[index]
@@ -70,7 +79,11 @@ class Verifier:
 
 @dataclass(frozen=True)
 class RejectionVerifier(Verifier):
-    """Classical rejection sampling: the target's distribution, but a text that depends on the drafts."""
+    """Classical rejection sampling, where p is the target's distribution and q is the drafter's.
+
+    A draft is accepted with probability min(1, p / q). The output has the target's distribution, but the text for a
+    given seed depends on the drafts.
+    """
 
     draft_stream = Stream.DRAFT
 
@@ -85,12 +98,12 @@ class RejectionVerifier(Verifier):
         p_draft, q_draft = (jnp.take_along_axis(x, drafts.tokens[..., None], -1, mode="clip") for x in (p[:, :-1], q))
         coin = uniform(s.key, Stream.ACCEPT, rows.next_positions(depth), jnp.arange(1))
         accepted = count_leading((coin * q_draft < p_draft)[..., 0] & (drafts.tokens != NO_TOKEN))
-        # Where there was no draft q is zero, so the residual is p itself: that is the bonus token.
+        # At a position without a draft, such as the last, q is zero. The token there is drawn from p itself.
         own = draw(jnp.log(self.residual(p, jnp.pad(q, [(0, 0), (0, 1), (0, 0)]))), rows)
         return keep_drafts(drafts, accepted, own, logits, rows)
 
     def draft_distribution(self, drafts: Drafts, rows: Rows, vocab: int) -> Float[Array, "rows depth vocab"]:
-        """What the drafts were really drawn from: one-hot for an argmax or a lookup."""
+        """The distribution that the drafts were drawn from. It is one-hot for drafts from an argmax or a lookup."""
         one_hot = jax.nn.one_hot(drafts.tokens, vocab)
         if drafts.logits is None or not self.samples_drafts:
             return one_hot
@@ -100,31 +113,34 @@ class RejectionVerifier(Verifier):
         return jnp.where(sampled[..., None], q, one_hot)
 
     def residual(self, p: Logits, q: Logits) -> Logits:
+        """The unnormalised distribution from which a rejected draft's replacement is drawn."""
         excess = jnp.maximum(p - q, 0)
-        return jnp.where(excess.any(axis=-1, keepdims=True), excess, p)  # none if only rounding rejected the draft
+        # If p exceeds q nowhere, the two are equal and only rounding rejected the draft.
+        return jnp.where(excess.any(axis=-1, keepdims=True), excess, p)
 
 
 @dataclass(frozen=True)
 class SyntheticVerifier(Verifier):
-    """For benchmarks: accepts drafts at set rates, right or wrong. The text is not the target's."""
+    """Accepts drafts at given rates whether or not they are right. It is for benchmarks, and its text is wrong."""
 
     def verify(self, logits: Logits, drafts: Drafts, rows: Rows) -> Verdict:
         depth = drafts.tokens.shape[1]
         coin = uniform(rows.settings.key, Stream.ACCEPT, rows.next_positions(1), jnp.arange(1))[..., 0]
         rates = rows.settings.synthetic_rates[:, :depth]
-        # A lookup that finds nothing leaves gaps. Any token will do there, since the rates are what is asked for.
+        # Missing drafts become token 0, so that the given rates hold even when a lookup finds nothing.
         filled = Drafts(jnp.maximum(drafts.tokens, 0))
         own = sample(logits, drafts.tokens, rows)
         return keep_drafts(filled, count_leading(coin < rates), own, logits, rows)
 
 
 def count_leading(flags: Bool[Array, "rows flags"]) -> Int[Array, "rows"]:
-    """How many flags are true before the first that is not."""
+    """Counts the true flags before the first false one in each row."""
     count = flags.shape[1]
     return jnp.where(flags, count, jnp.arange(count)).min(axis=1, initial=count)
 
 
 def keep_drafts(drafts: Drafts, accepted: Int[Array, "rows"], own: Tokens, logits: Logits, rows: Rows) -> Verdict:
+    """Builds a verdict from each row's first `accepted` drafts, followed by the target's `own` tokens."""
     is_draft = jnp.arange(own.shape[1]) < accepted[:, None]
     tokens = jnp.where(is_draft, jnp.pad(drafts.tokens, [(0, 0), (0, 1)]), own)
     return Verdict(tokens, accepted, score_if_wanted(logits, tokens, rows))

@@ -43,7 +43,7 @@ def both_ways(logits, slots):
 @pytest.mark.parametrize("mix", MIXES)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_the_tokens_are_those_of_the_search(device, mix, monkeypatch):
-    monkeypatch.setattr(sampler, "MANY_LOGITS", 0)
+    monkeypatch.setattr(sampler, "LARGE_BATCH_LOGITS", 0)
     slots = jax.device_put(slots_for(MIXES[mix]), jax.devices(device)[0])
     for logits in LOGITS.values():
         np.testing.assert_array_equal(*jax.jit(both_ways, compiler_options=OVERLAPPED)(logits, slots))
@@ -63,7 +63,7 @@ def test_the_single_branch_of_a_gpu_gives_what_two_give(monkeypatch):
 
 
 def test_in_64_bit_mode_too(monkeypatch):
-    monkeypatch.setattr(sampler, "MANY_LOGITS", 0)
+    monkeypatch.setattr(sampler, "LARGE_BATCH_LOGITS", 0)
     with jax.enable_x64():
         np.testing.assert_array_equal(*jax.jit(both_ways)(LOGITS["smooth"], slots_for(USUAL)))
 

@@ -2,10 +2,10 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxspec.sampling.sums import MANY_ROWS, PARTS, sums_where
+from jaxspec.sampling.sums import MIN_ROWS_FOR_PARTS, PARTS, sums_where
 
 
-@pytest.mark.parametrize("rows", [1, MANY_ROWS])
+@pytest.mark.parametrize("rows", [1, MIN_ROWS_FOR_PARTS])
 @pytest.mark.parametrize("vocab", [3 * PARTS, 1500, 1001])
 def test_sums_are_exact_however_a_row_is_cut(rows, vocab):
     weights = np.random.default_rng(0).integers(1 << 20, size=(rows, 1, vocab), dtype=np.int32)
