@@ -6,22 +6,21 @@ import itertools
 import logging
 import math
 import random
-from collections import deque
-from collections.abc import Generator, Iterable, Mapping
+from collections.abc import Generator, Iterable, Mapping, Sized
+from queue import SimpleQueue
 from typing import Any, Self
 
 from jaxspec import checks
 from jaxspec.config import EngineConfig
 from jaxspec.engine.build import build_engine
-from jaxspec.engine.loop import Engine
 from jaxspec.engine.plans import MAX_STOP_IDS
-from jaxspec.engine.request import Request
+from jaxspec.engine.request import Request, Update
 from jaxspec.engine.results import Counters
-from jaxspec.generation import Generation
+from jaxspec.engine.thread import CLOSED, Engine
+from jaxspec.generation import Generation, Stream
 from jaxspec.loading.checkpoint import Checkpoint, open_checkpoint
 from jaxspec.loading.drafter import open_drafter
 from jaxspec.loading.hub import fetch_tokenizer_folder
-from jaxspec.outputs import RequestOutput
 from jaxspec.sampling_params import SamplingParams
 from jaxspec.text.detokenizer import Detokenizer
 from jaxspec.text.tokenizer import Tokenizer
@@ -54,7 +53,7 @@ class Frontend:
     @property
     def engine(self) -> Engine:
         if self._engine is None:
-            raise ValueError("this LLM is closed")
+            raise ValueError(CLOSED)
         return self._engine
 
     @property
@@ -65,14 +64,14 @@ class Frontend:
 
     @property
     def counters(self) -> Counters:
-        return self.engine.counters
+        return self.engine.loop.counters
 
     def prepare(self, prompt: Prompt, params: SamplingParams, *, streams: bool = False) -> Generation:
         """Checks everything about a prompt, and starts nothing."""
         text, tokens = self._read_prompt(prompt)
         if not isinstance(params, SamplingParams):
             checks.refuse("sampling_params", "a SamplingParams", params)
-        params, limit = params.clone(), self.engine.limits.max_model_len
+        params, limit = params.clone(), self.engine.loop.limits.max_model_len
         if not tokens:
             raise ValueError("the prompt is empty")
         if len(tokens) >= limit:
@@ -87,7 +86,7 @@ class Frontend:
         for index in range(params.n):
             max_length = min(limit, len(tokens) + (params.max_tokens or limit))
             request = Request(list(tokens), params, max_length, _noise_key(seed, index), stop_ids, prediction)
-            request.barred_ids = barred_ids
+            request.barred_ids, request.streams = barred_ids, streams
             request.synthetic_rates = speculative.synthetic_rates if speculative else ()
             request.wants_prompt_logprobs = index == 0 and params.prompt_logprobs is not None
             if tokenizer is not None and (streams or params.stop):
@@ -110,45 +109,40 @@ class Frontend:
         return self.prepare({"prompt": text, "prompt_token_ids": tokens}, params, streams=streams)
 
     def run(self, generations: Iterable[Generation]) -> Generator[Generation, None, None]:
-        """Yields each generation as it finishes, reading ahead only far enough to keep the slots full."""
+        """Yields each generation as it finishes. Closing the generator, or an exception in it, aborts the rest.
+
+        A list is submitted in one message, so that its batches do not depend on the timing of threads. An iterator
+        is read only far enough ahead to keep the slots full.
+        """
         engine, upcoming = self.engine, iter(generations)
+        max_unfinished = math.inf if isinstance(generations, Sized) else 2 * engine.loop.limits.num_slots
         unfinished: dict[Request, Generation] = {}
-        ended: deque[Request] = deque()
+        updates: SimpleQueue[Update | BaseException] = SimpleQueue()
         try:
             while True:
-                while len(unfinished) < 2 * engine.limits.num_slots and (generation := next(upcoming, None)):
-                    for request in generation.requests:
-                        unfinished[request] = generation
-                        request.on_finish = ended.append
-                    engine.add(generation.requests)
+                new: list[Request] = []
+                while len(unfinished) < max_unfinished and (generation := next(upcoming, None)):
+                    unfinished |= dict.fromkeys(generation.requests, generation)
+                    new += generation.requests
+                if new:
+                    engine.submit(new, updates.put)
                 if not unfinished:
                     return
-                if not ended:
-                    self.engine.step()
-                while ended:
-                    generation = unfinished.pop(ended.popleft())
-                    if not any(request in unfinished for request in reversed(generation.requests)):
-                        yield generation
+                if isinstance(update := updates.get(), BaseException):
+                    raise update
+                generation = unfinished.pop(update.request)
+                generation.apply(update)
+                if generation.all_finished:
+                    yield generation
         finally:
             engine.abort(unfinished)
 
-    def stream(self, generation: Generation) -> Generator[RequestOutput, None, None]:
-        engine = self.engine
-        try:
-            engine.add(generation.requests)
-            while True:
-                with engine.paused():
-                    news, finished = generation.news(), generation.finished
-                yield from news
-                if finished:
-                    return
-                self.engine.step()
-        finally:
-            engine.abort(generation.requests)
+    def stream(self, generation: Generation) -> Stream:
+        return Stream(self.engine, generation)
 
     def close(self) -> None:
-        if self._engine is not None:
-            engine, self._engine = self._engine, None
+        engine, self._engine = self._engine, None
+        if engine is not None:
             engine.close()
 
     def __enter__(self) -> Self:

@@ -1,103 +1,136 @@
-"""One prompt's `n` requests, and their results in the form that users see."""
+"""Builds the outputs that users see from the engine's updates for one prompt."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Generator, Iterable
 from itertools import zip_longest
+from queue import SimpleQueue
+from typing import Any, NoReturn
 
-from jaxspec.engine.request import Request, Scores
+from jaxspec.engine.request import Request, Scores, Update
+from jaxspec.engine.thread import Engine
 from jaxspec.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, SpeculativeMetrics
 from jaxspec.text.detokenizer import decode_completion
 from jaxspec.text.tokenizer import Tokenizer
 
 
-@dataclass(eq=False)
 class Generation:
-    request_id: str
-    prompt: str | None
-    requests: list[Request]
-    tokenizer: Tokenizer | None  # None if no text is wanted
-    _streamed: dict[int, "_Progress"] = field(default_factory=dict)
+    """One prompt and the requests for its `n` samples. It is used only on the caller's thread."""
+
+    def __init__(
+        self, request_id: str, prompt: str | None, requests: list[Request], tokenizer: Tokenizer | None
+    ) -> None:
+        self.request_id, self.prompt, self.requests = request_id, prompt, requests
+        self._tokenizer = tokenizer  # None if no text is wanted.
+        self._prompt_token_ids = list(requests[0].tokens)
+        self._indices = {request: index for index, request in enumerate(requests)}
+        self._latest: dict[int, CompletionOutput] = {}  # By sample index.
+        self._num_unfinished = len(requests)
+        self._speculation = SpeculativeMetrics()
+        self._num_cached_tokens = 0
+        self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
 
     @property
-    def finished(self) -> bool:
-        return all(request.finished for request in self.requests)
+    def all_finished(self) -> bool:
+        return self._num_unfinished == 0
+
+    def apply(self, update: Update) -> RequestOutput:
+        """Records an update, and returns an output that holds only what the update adds."""
+        index, prompt_logprobs = self._indices[update.request], None
+        if index == 0 and index not in self._latest:
+            self._num_cached_tokens = update.num_cached_tokens
+            if update.request.wants_prompt_logprobs:
+                prompt_logprobs = self._prompt_logprobs = [None, *self._logprobs(update.prompt_logprobs)]
+        self._num_unfinished -= update.finish_reason is not None
+        self._speculation = _add_metrics(self._speculation, update.speculation)
+        self._latest[index] = self._completion(index, update)
+        return self._request_output([self._latest[index]], prompt_logprobs)
 
     def output(self) -> RequestOutput:
-        completions = [self._completion(index, _Progress()) for index in range(len(self.requests))]
-        return self._request_output(completions, with_prompt_logprobs=True)
+        """Returns the whole result of a finished generation that does not stream, and so had one update per sample."""
+        return self._request_output([self._latest[index] for index in range(len(self.requests))], self._prompt_logprobs)
 
-    def news(self) -> list[RequestOutput]:
-        """What has happened since the last call: an output for each sample that has news."""
-        outputs = []
-        for index, request in enumerate(self.requests):
-            progress = self._streamed.get(index, _Progress())
-            if not progress.finished and (request.finished or _num_output_tokens(request) > progress.tokens):
-                # Prompt logprobs come once, with the first news of the sample that computes them.
-                with_prompt_logprobs = index == 0 and index not in self._streamed
-                completion = self._completion(index, progress)
-                self._streamed[index] = progress.after(completion)
-                output = self._request_output([completion], with_prompt_logprobs)
-                all_told = sum(progress.finished for progress in self._streamed.values()) == len(self.requests)
-                outputs.append(replace(output, finished=all_told))
-        return outputs
-
-    def _request_output(self, completions: list[CompletionOutput], with_prompt_logprobs: bool) -> RequestOutput:
-        first = self.requests[0]
-        wants_logprobs = with_prompt_logprobs and first.wants_prompt_logprobs
-        histograms = zip_longest(*(request.speculation.acceptance_histogram for request in self.requests), fillvalue=0)
-        num_draft_tokens = sum(request.speculation.num_draft_tokens for request in self.requests)
+    def _request_output(
+        self, completions: list[CompletionOutput], prompt_logprobs: list[dict[int, Logprob] | None] | None
+    ) -> RequestOutput:
         return RequestOutput(
             request_id=self.request_id,
             prompt=self.prompt,
-            prompt_token_ids=first.tokens[: first.prompt_length],
-            prompt_logprobs=[None, *self._logprobs(first.prompt_logprobs)] if wants_logprobs else None,
+            prompt_token_ids=self._prompt_token_ids,
+            prompt_logprobs=prompt_logprobs,
             outputs=completions,
-            finished=self.finished,
-            metrics=RequestMetrics(SpeculativeMetrics(num_draft_tokens, [sum(rounds) for rounds in histograms])),
-            num_cached_tokens=first.num_cached_tokens or 0,
+            finished=self.all_finished,
+            metrics=RequestMetrics(self._speculation),
+            num_cached_tokens=self._num_cached_tokens,
         )
 
-    def _completion(self, index: int, since: "_Progress") -> CompletionOutput:
-        request = self.requests[index]
-        token_ids = request.tokens[request.prompt_length + since.tokens :]
+    def _completion(self, index: int, update: Update) -> CompletionOutput:
         logprobs = cumulative = None
-        if request.params.logprobs is not None:
-            logprobs = self._logprobs(request.logprobs[since.tokens :])
-            cumulative = sum((at[token].logprob for at, token in zip(logprobs, token_ids, strict=True)), since.logprob)
-        text = self._text(request)[since.characters :]
+        if update.request.params.logprobs is not None:
+            logprobs = self._logprobs(update.logprobs)
+            earlier = self._latest[index].cumulative_logprob if index in self._latest else None
+            chosen = (at[token].logprob for at, token in zip(logprobs, update.token_ids, strict=True))
+            cumulative = sum(chosen, earlier or 0.0)
+        text = self._decode_whole(update) if update.text is None else update.text
         return CompletionOutput(
-            index, text, token_ids, cumulative, logprobs, request.finish_reason, request.stop_reason
+            index, text, update.token_ids, cumulative, logprobs, update.finish_reason, update.stop_reason
         )
 
-    def _text(self, request: Request) -> str:
-        if self.tokenizer is None:
+    def _decode_whole(self, update: Update) -> str:
+        if self._tokenizer is None:
             return ""
-        if request.detokenizer is not None:
-            return request.detokenizer.text
-        end = -1 if request.hides_stop_id(request.finish_reason == "stop") else None
-        prompt, output = request.tokens[: request.prompt_length], request.tokens[request.prompt_length : end]
-        return decode_completion(self.tokenizer, prompt, output, skip_special_tokens=request.params.skip_special_tokens)
+        request = update.request
+        shown = update.token_ids[:-1] if request.hides_stop_id(update.finish_reason == "stop") else update.token_ids
+        skip = request.params.skip_special_tokens
+        return decode_completion(self._tokenizer, self._prompt_token_ids, shown, skip_special_tokens=skip)
 
     def _logprobs(self, positions: Iterable[Scores]) -> list[dict[int, Logprob]]:
         def decoded(token: int) -> str | None:
-            return None if self.tokenizer is None else self.tokenizer.decode([token])
+            return None if self._tokenizer is None else self._tokenizer.decode([token])
 
         return [{token: Logprob(*score, decoded(token)) for token, score in scores.items()} for scores in positions]
 
 
-@dataclass(frozen=True)
-class _Progress:
-    """How much of a sample a stream has handed out."""
+class Stream(Generator[RequestOutput, None, None]):
+    """Yields an output for each update of a generation, which starts at the first read.
 
-    tokens: int = 0
-    characters: int = 0
-    logprob: float = 0.0
-    finished: bool = False
+    It is a class because Python cannot close a generator function while another thread waits inside it.
+    """
 
-    def after(self, news: CompletionOutput) -> "_Progress":
-        tokens, characters = self.tokens + len(news.token_ids), self.characters + len(news.text)
-        return _Progress(tokens, characters, news.cumulative_logprob or 0.0, news.finished())
+    def __init__(self, engine: Engine, generation: Generation) -> None:
+        self._engine, self._generation = engine, generation
+        self._updates: SimpleQueue[Update | BaseException | None] = SimpleQueue()  # None wakes a waiting reader.
+        self._started = self._closed = False
+
+    def send(self, value: None) -> RequestOutput:
+        if self._closed or self._generation.all_finished:
+            raise StopIteration
+        try:
+            if not self._started:
+                self._started = True
+                self._engine.submit(self._generation.requests, self._updates.put)
+            update = self._updates.get()
+            if update is None:
+                raise StopIteration
+            if isinstance(update, BaseException):
+                raise update
+            return self._generation.apply(update)
+        except BaseException:
+            self.close()
+            raise
+
+    def throw(self, error: Any, value: Any = None, traceback: Any = None, /) -> NoReturn:
+        self.close()
+        raise error if value is None else value
+
+    def close(self) -> None:
+        """Aborts the requests. Any thread may call this, and so may the garbage collector."""
+        self._closed = True
+        self._updates.put(None)
+        if not self._generation.all_finished:
+            self._engine.abort(self._generation.requests)
+
+    __del__ = close
 
 
-def _num_output_tokens(request: Request) -> int:
-    return len(request.tokens) - request.prompt_length
+def _add_metrics(first: SpeculativeMetrics, second: SpeculativeMetrics) -> SpeculativeMetrics:
+    pairs = zip_longest(first.acceptance_histogram, second.acceptance_histogram, fillvalue=0)
+    return SpeculativeMetrics(first.num_draft_tokens + second.num_draft_tokens, [sum(pair) for pair in pairs])

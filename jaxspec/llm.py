@@ -74,14 +74,15 @@ class LLM:
 
     def warmup(self) -> None:
         """Compiles every program now, so that no later call has to."""
-        self._frontend.engine.warm_up()
+        engine = self._frontend.engine
+        engine.call(engine.loop.warm_up).result()
 
     def get_metrics(self) -> list[Counter | Vector]:
         """Totals since the start, under vLLM's names where it has one."""
-        engine = self._frontend.engine
-        counters, speculation = engine.counters, engine.counters.speculation
+        loop = self._frontend.engine.loop
+        counters, speculation = loop.counters, loop.counters.speculation
         histogram = speculation.acceptance_histogram
-        by_position = [sum(histogram[position + 1 :]) for position in range(engine.policy.max_depth)]
+        by_position = [sum(histogram[position + 1 :]) for position in range(loop.policy.max_depth)]
         return [
             Counter("vllm:spec_decode_num_drafts", speculation.num_spec_steps),
             Counter("vllm:spec_decode_num_draft_tokens", speculation.num_draft_tokens),
@@ -89,10 +90,10 @@ class LLM:
             Vector("vllm:spec_decode_num_accepted_tokens_per_pos", by_position),
             Counter("vllm:prompt_tokens", counters.prompt_tokens),
             Counter("vllm:generation_tokens", counters.generated_tokens),
-            Counter("vllm:prefix_cache_queries", counters.prompt_tokens if engine.policy.caches_prefixes else 0),
+            Counter("vllm:prefix_cache_queries", counters.prompt_tokens if loop.policy.caches_prefixes else 0),
             Counter("vllm:prefix_cache_hits", counters.cached_tokens),
-            Counter("vllm:num_preemptions", engine.scheduler.num_preemptions),
-            Counter("jaxspec:compiled_programs", len(engine.runner.programs.compiled)),
+            Counter("vllm:num_preemptions", loop.scheduler.num_preemptions),
+            Counter("jaxspec:compiled_programs", len(loop.runner.programs.compiled)),
         ]
 
     def get_tokenizer(self) -> Tokenizer:
@@ -114,7 +115,7 @@ class LLM:
         with progress, closing(self._frontend.run(generations)) as finished:
             task = progress.add_task("Generating", total=len(generations))
             for generation in finished:
-                outputs[generation] = generation.output()  # now, while the device is busy
+                outputs[generation] = generation.output()
                 progress.advance(task)
         return [outputs[generation] for generation in generations]
 

@@ -41,7 +41,10 @@ def test_an_option_is_refused_unless_it_asks_for_the_default(llm, tiny_model):
 @pytest.mark.filterwarnings("error::FutureWarning")
 def test_jax_in_64_bit_mode_gives_the_same_tokens(llm, tiny_model, tiny_draft):
     params = SamplingParams(seed=1, top_p=0.9, repetition_penalty=1.2, logprobs=1)
-    with jax.enable_x64():
+    jax.config.update("jax_enable_x64", True)  # The context manager would not reach the engine's thread.
+    try:
         speculative = {"model": tiny_draft, "num_speculative_tokens": 3}
         (wide,) = LLM(tiny_model, speculative_config=speculative, **SIZES).generate("abc", params)
+    finally:
+        jax.config.update("jax_enable_x64", False)
     assert wide.outputs[0].token_ids == llm.generate("abc", params)[0].outputs[0].token_ids

@@ -9,7 +9,7 @@ import jax
 from jaxspec.bench.floor import Ceilings
 from jaxspec.config import MAX_DEPTH
 from jaxspec.engine.build import start_jax
-from jaxspec.engine.loop import Engine
+from jaxspec.engine.loop import Loop
 from jaxspec.llm import LLM
 
 Row = dict[str, Any]
@@ -66,8 +66,10 @@ def timing_columns(seconds: float, floor: float, ceilings: Ceilings) -> Row:
     }
 
 
-def engine_of(llm: LLM) -> Engine:
-    return llm._frontend.engine
+def engine_of(llm: LLM) -> Loop:
+    """Returns the engine's loop once no step is in flight. The caller may use it while no request is open."""
+    engine = llm._frontend.engine
+    return engine.call(lambda: engine.loop).result()
 
 
 def default_shape() -> str:

@@ -40,10 +40,9 @@ def generate(
         else:
             generation = frontend.prepare_chat([{"role": "user", "content": prompt}], params, streams=True)
         stream = frontend.stream(generation)
-        output = next(stream)
+        output, programs = next(stream), frontend.engine.loop.runner.programs
+        start = time.perf_counter() - programs.compile_seconds
 
-    programs = frontend.engine.runner.programs
-    start = time.perf_counter() - programs.compile_seconds
     shown = printable if sys.stdout.isatty() else str
     print(shown(output.outputs[0].text), end="", flush=True)
     for output in stream:

@@ -18,10 +18,11 @@ from jaxspec.drafters.ngram import NgramLookup
 from jaxspec.engine.depth import FIRST_DEPTH, LADDER
 from jaxspec.engine.devices import choose_mesh, splits_drafter
 from jaxspec.engine.kernel_choice import choose_kernels
-from jaxspec.engine.loop import Engine, Policy
+from jaxspec.engine.loop import Loop, Policy
 from jaxspec.engine.memory import plan_limits
 from jaxspec.engine.runner import Runner
 from jaxspec.engine.scheduler import DrafterNeeds
+from jaxspec.engine.thread import Engine
 from jaxspec.loading.checkpoint import Checkpoint, load_weights
 from jaxspec.loading.placement import Placement
 from jaxspec.loading.random import random_weights
@@ -76,7 +77,7 @@ def build_engine(config: EngineConfig, target: Checkpoint, draft: Checkpoint | N
         draft is not None and max_depth > 0, observes=head is not None, looks_ahead=isinstance(drafter, Eagle)
     )
     policy = Policy(max_depth, adapts, needs, config.enable_prefix_caching, steps_in_flight)
-    return Engine(Runner(setup, models, limits, dtype), policy)
+    return Engine(Loop(Runner(setup, models, limits, dtype), policy))
 
 
 def start_jax(gpu_memory_utilization: float = EngineConfig.gpu_memory_utilization) -> jax.Device:

@@ -1,18 +1,18 @@
 """The run-ahead loop: keep the device's queue full, and take results as they come."""
 
 import contextlib
-import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
+
+import jax
 
 from jaxspec.engine.batches import Decode, Prefill
 from jaxspec.engine.depth import AdaptiveDepth, FixedDepth
-from jaxspec.engine.interrupts import HeldInterrupts
 from jaxspec.engine.programs import Kind, Shape
 from jaxspec.engine.receipt import Receipt
-from jaxspec.engine.request import Request
+from jaxspec.engine.request import Request, Sink
 from jaxspec.engine.results import Counters, Results
 from jaxspec.engine.runner import Runner
 from jaxspec.engine.scheduler import DrafterNeeds, Scheduler
@@ -35,7 +35,9 @@ class _Flight:
     is_typical: bool  # whether its duration says what such a step costs
 
 
-class Engine:
+class Loop:
+    """Schedules, launches and collects steps. It has no locks, so only one thread at a time may use it."""
+
     def __init__(self, runner: Runner, policy: Policy) -> None:
         self.runner, self.policy, self.limits = runner, policy, runner.limits
         self.depth = self._depth_policy()
@@ -43,32 +45,35 @@ class Engine:
         self.counters = Counters()
         self._in_flight: deque[_Flight] = deque()
         self._last_result_at = 0.0
-        self._lock = threading.Lock()
-        self._aborted: deque[Request] = deque()
-        self._closed = False
+        self._sinks: dict[Request, Sink] = {}  # Has an entry for each unfinished request.
 
-    def add(self, requests: Iterable[Request]) -> None:
-        with HeldInterrupts(), self._exclusive():
-            self.scheduler.waiting.extend(requests)
+    @property
+    def has_work(self) -> bool:
+        return bool(self._sinks or self._in_flight)
+
+    def add(self, requests: Iterable[Request], sink: Sink) -> None:
+        for request in requests:
+            if not request.finished:  # An abort from another thread may have arrived first.
+                self._sinks[request] = sink
+                self.scheduler.waiting.append(request)
 
     def abort(self, requests: Iterable[Request]) -> None:
-        """Safe at any moment: the garbage collector may close a dropped stream in the middle of a step."""
-        self._aborted.extend(requests)
-        with HeldInterrupts():
-            if self._lock.acquire(blocking=False):
-                try:
-                    self._drop_aborted()
-                finally:
-                    self._lock.release()
+        for request in requests:
+            if not request.finished:
+                request.finish("abort")
+                self._sinks.pop(request, None)
+                self.scheduler.release(request)
 
     def step(self) -> None:
-        """Tops up the steps in flight, then waits for the oldest and delivers its results."""
-        with HeldInterrupts() as interrupts, self._exclusive():
-            while len(self._in_flight) < self.policy.steps_in_flight and (batch := self.scheduler.schedule()):
-                with interrupts.allowed():  # it may compile
-                    self._launch(batch)
-            if self._in_flight:
-                self._collect(self._in_flight.popleft())
+        """Launches steps until enough are in flight, then waits for the oldest and delivers its results."""
+        while len(self._in_flight) < self.policy.steps_in_flight and (batch := self.scheduler.schedule()):
+            self._launch(batch)
+        if self._in_flight:
+            self._collect(self._in_flight.popleft())
+
+    def finish_pending_steps(self) -> None:
+        while self._in_flight:
+            self._collect(self._in_flight.popleft())
 
     def shapes(self) -> list[Shape]:
         """Every program that this engine may use."""
@@ -82,18 +87,21 @@ class Engine:
         return shapes
 
     def warm_up(self) -> None:
-        with HeldInterrupts() as interrupts, self._exclusive(), interrupts.allowed():
-            self.runner.warm_up(self.shapes())
+        self.runner.warm_up(self.shapes())
 
-    def paused(self) -> contextlib.AbstractContextManager:
-        """Keeps other threads from stepping, for a consistent look at requests that are still running."""
-        return self._lock
+    def reset_after_error(self, error: BaseException) -> None:
+        """Fails every open request and starts from an empty state, because a failed step may have lost the old one."""
+        self._fail_open_requests(error)
+        old, self.scheduler = self.scheduler, self._new_scheduler()
+        self.scheduler.num_preemptions = old.num_preemptions
+        self._discard_pending_steps()
+        self.runner.reset()
 
-    def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            self._in_flight.clear()
-            self.runner.close()
+    def close(self, error: BaseException) -> None:
+        """Sends `error` to the open requests, and frees the device's memory once the device is idle."""
+        self._fail_open_requests(error)
+        self._discard_pending_steps()
+        self.runner.close()
 
     def _launch(self, batch: Prefill | Decode) -> None:
         programs = self.runner.programs.compiled
@@ -116,34 +124,22 @@ class Engine:
             # Without results, the step may have been inert, or done long before anyone asked.
             seconds = self._last_result_at - started if flight.is_typical and results.accepted else None
             self.depth.record(len(batch.leases), batch.context, batch.depth, results.accepted, seconds)
+        for request in results.to_report:
+            update = request.take_update()
+            sink = self._sinks.pop(request) if request.finished else self._sinks[request]
+            sink(update)
 
-    @contextlib.contextmanager
-    def _exclusive(self) -> Iterator[None]:
-        with self._lock:
-            if self._closed:  # by another thread, while this one waited
-                raise ValueError("this LLM is closed")
-            try:
-                self._drop_aborted()
-                yield
-            except BaseException:
-                self._start_afresh()
-                raise
+    def _fail_open_requests(self, error: BaseException) -> None:
+        sinks, self._sinks = self._sinks, {}
+        for sink in set(sinks.values()):
+            sink(error)
 
-    def _drop_aborted(self) -> None:
-        while self._aborted:
-            request = self._aborted[0]
-            if not request.finished:
-                request.finish("abort")
-            self.scheduler.release(request)
-            self._aborted.popleft()
-
-    def _start_afresh(self) -> None:
-        """A launch that was cut short leaves the device in doubt, so every unfinished request is recomputed."""
-        old, self.scheduler = self.scheduler, self._new_scheduler()
-        self.scheduler.waiting.extend(dict.fromkeys([*old.running, *old.waiting]))
-        self.scheduler.num_preemptions = old.num_preemptions
+    def _discard_pending_steps(self) -> None:
+        """Waits until the device is idle. The arrays of a failed step raise when awaited, which no longer matters."""
+        for array in jax.tree.leaves(([flight.receipt for flight in self._in_flight], self.runner.state)):
+            with contextlib.suppress(Exception):
+                array.block_until_ready()
         self._in_flight.clear()
-        self.runner.reset()
 
     def _new_scheduler(self) -> Scheduler:
         return Scheduler(self.limits, self.policy.drafter, self.depth.choose, self.policy.caches_prefixes)

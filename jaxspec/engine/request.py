@@ -10,6 +10,26 @@ from jaxspec.text.detokenizer import Detokenizer
 Scores = dict[int, tuple[float, int]]  # from token id to logprob and rank
 
 
+@dataclass(frozen=True)
+class Update:
+    """What a request has produced since its previous update. The engine keeps no reference to these values."""
+
+    request: "Request"  # The receiver may read only the fields that never change.
+    token_ids: list[int]
+    text: str | None  # None if the request has no detokenizer.
+    logprobs: list[Scores]
+    prompt_logprobs: list[Scores]  # Only the first update has any.
+    speculation: SpeculativeMetrics
+    num_cached_tokens: int
+    finish_reason: FinishReason | None
+    stop_reason: int | str | None
+
+
+# Receives the updates of some requests, or the error that ended all of them. It runs on the engine's thread, so it
+# must neither block nor raise.
+Sink = Callable[[Update | BaseException], None]
+
+
 @dataclass(eq=False)
 class Request:
     tokens: list[int]  # the prompt, then the output
@@ -22,16 +42,17 @@ class Request:
     synthetic_rates: tuple[float, ...] = ()
     wants_prompt_logprobs: bool = False
     detokenizer: Detokenizer | None = None  # only if the text is needed before the end
-    on_finish: Callable[["Request"], None] = field(default=lambda request: None)
+    streams: bool = False  # Whether each step gives an update. Otherwise only the last one does.
 
     prompt_length: int = field(init=False)
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
-    logprobs: list[Scores] = field(default_factory=list)
+    logprobs: list[Scores] = field(default_factory=list)  # Since the last update.
     prompt_logprobs: list[Scores] = field(default_factory=list)  # from the second token on
-    speculation: SpeculativeMetrics = field(default_factory=SpeculativeMetrics)
+    speculation: SpeculativeMetrics = field(default_factory=SpeculativeMetrics)  # Since the last update.
     num_cached_tokens: int | None = None  # at its first admission
     page_hashes: list[bytes] = field(default_factory=list)
+    _num_reported: int = 0  # The number of output tokens in earlier updates.
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
@@ -70,4 +91,21 @@ class Request:
         self.finish_reason, self.stop_reason = reason, detail
         if self.detokenizer is not None:
             self.detokenizer.finish()
-        self.on_finish(self)
+
+    def take_update(self) -> Update:
+        """Returns what is new since the last update, at a cost that does not depend on the earlier output."""
+        first = self._num_reported == 0
+        update = Update(
+            request=self,
+            token_ids=self.tokens[self.prompt_length + self._num_reported :],
+            text=None if self.detokenizer is None else self.detokenizer.take_text(),
+            logprobs=self.logprobs,
+            prompt_logprobs=list(self.prompt_logprobs) if first else [],
+            speculation=self.speculation,
+            num_cached_tokens=self.num_cached_tokens or 0,
+            finish_reason=self.finish_reason,
+            stop_reason=self.stop_reason,
+        )
+        self._num_reported += len(update.token_ids)
+        self.logprobs, self.speculation = [], SpeculativeMetrics()
+        return update

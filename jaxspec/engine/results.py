@@ -40,6 +40,7 @@ class Results:
         tokens, drafts, finish = receipt.tokens.fetch()
         self.tokens, self.drafts, self.finish = _without_padding(tokens), _without_padding(drafts), finish.tolist()
         self.accepted: list[int] = []  # by each row that goes on
+        self.to_report: list[Request] = []  # The requests whose callers are due an update.
         self._logprobs: Logprobs | None = None
 
     def deliver_prefill(self, batch: Prefill) -> None:
@@ -79,6 +80,8 @@ class Results:
         if (count := request.params.logprobs) is not None:
             self._logprobs = self._logprobs or self.receipt.logprobs.fetch()
             request.logprobs += [_scores(self._logprobs, (row, i), tokens[i], count) for i in range(kept)]
+        if request.finished or (request.streams and kept):
+            self.to_report.append(request)
         return kept
 
     def _take_prompt_logprobs(self, request: Request, end: int, offset: int) -> None:

@@ -46,6 +46,7 @@ class Detokenizer:
             self._stop_by_pattern |= {string: string, pattern: string}
         self._confirmed_pieces: list[str] = []
         self._tail = ""  # This is the longest ending of the text that could still become a stop string.
+        self._num_taken_from_tail = 0
         self._finished = False
 
     @property
@@ -54,6 +55,13 @@ class Detokenizer:
         self._confirmed_pieces = ["".join(self._confirmed_pieces)]
         text = self._confirmed_pieces[0] + self._tail if self._include_stop else self._confirmed_pieces[0]
         return text.translate(self._remove_placeholders) if self._placeholders else text
+
+    def take_text(self) -> str:
+        """Returns the text that is new since the last call, and drops it so that later calls do not copy it again."""
+        new = self.text[self._num_taken_from_tail :]
+        self._confirmed_pieces = []
+        self._num_taken_from_tail = len(self.text)
+        return new
 
     def push(self, token: int, *, check_stop: bool = True) -> str | None:
         """Returns the stop string that the token completes, if any. Tokens after that are ignored."""

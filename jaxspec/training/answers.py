@@ -54,7 +54,7 @@ def _generate(
             output = generation.output()
             if output.outputs[0].finish_reason == "error":
                 raise ValueError(f"the target failed on a prompt: {output.outputs[0].stop_reason}")
-            limit = min(max_tokens, frontend.engine.limits.max_model_len - len(output.prompt_token_ids))
+            limit = min(max_tokens, frontend.engine.loop.limits.max_model_len - len(output.prompt_token_ids))
             yield indices.pop(generation), Answer(output.prompt_token_ids, output.outputs[0].token_ids, limit)
 
 

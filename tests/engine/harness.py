@@ -1,12 +1,15 @@
 """Workloads, and ways to watch and squeeze an engine."""
 
+import contextlib
 import itertools
 import random
+import time
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxspec import SamplingParams
+from jaxspec.bench.models import engine_of
 from jaxspec.engine.batches import Decode
 from jaxspec.engine.pages import PagePool
 from jaxspec.sampling.rows import NO_TOKEN
@@ -67,8 +70,16 @@ def tokens_of(outputs):
     return [output.outputs[0].token_ids for output in outputs]
 
 
-def engine_of(llm):
-    return llm._frontend.engine
+@contextlib.contextmanager
+def stalled_after(llm, num_tokens):
+    """Stops stepping once that many more tokens exist, so that requests stay open. Messages are still handled."""
+    loop = engine_of(llm)
+    step, limit = loop.step, loop.counters.generated_tokens + num_tokens
+    loop.step = lambda: step() if loop.counters.generated_tokens < limit else time.sleep(0.001)
+    try:
+        yield
+    finally:
+        del loop.step
 
 
 def metrics_of(llm):
@@ -76,9 +87,15 @@ def metrics_of(llm):
 
 
 def is_idle(llm):
-    scheduler = engine_of(llm).scheduler
-    all_free = scheduler.pool.num_free == len(scheduler.pool._users) and len(scheduler.free_slots) == SLOTS
-    return all_free and all(request.finished for request in scheduler.waiting)
+    """Whether every slot and page is free, once the engine has handled the messages that were sent so far."""
+    engine = llm._frontend.engine
+
+    def check():
+        scheduler = engine.loop.scheduler
+        all_free = scheduler.pool.num_free == len(scheduler.pool._users) and len(scheduler.free_slots) == SLOTS
+        return all_free and all(request.finished for request in scheduler.waiting) and not engine.loop.has_work
+
+    return engine.call(check).result()
 
 
 def tighten(llm):

@@ -6,8 +6,9 @@ import jax.numpy as jnp
 import pytest
 
 from jaxspec.drafters.base import Drafter
-from jaxspec.engine.loop import Engine
+from jaxspec.engine.loop import Loop
 from jaxspec.engine.runner import Runner
+from jaxspec.engine.thread import Engine
 from jaxspec.sampling.verifiers import Drafts
 from tests.engine.harness import (
     MAX_LEN,
@@ -86,7 +87,7 @@ def test_a_drafter_that_is_right_j_times_gains_j_tokens_a_round(make_llm, alone,
     runner = Runner(replace(old.setup, drafter=Scripted()), old.models, old.limits, old.dtype)
     truth = jnp.array([*job.tokens, *expected, *[0] * MAX_LEN][:MAX_LEN], jnp.int32)
     runner.state = runner.state._replace(drafter=(truth, jnp.int32(right)))
-    llm._frontend._engine = Engine(runner, engine.policy)
+    _owner_of_weights, llm._frontend._engine = llm._frontend.engine, Engine(Loop(runner, engine.policy))
 
     (output,) = generate(llm, [job])
     assert output.outputs[0].token_ids == expected

@@ -1,22 +1,36 @@
-"""A dropped stream or a Ctrl-C ends its own requests, and leaves the LLM and everyone else's as they were."""
+"""Threads share one LLM. A closed stream or a Ctrl-C ends only its own requests, and the LLM stays usable."""
 
 import contextlib
 import random
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
+import jax
 import pytest
 
 import jaxspec
 from jaxspec import SamplingParams
-from jaxspec.engine.loop import Engine
-from tests.engine.harness import Job, engine_of, generate, is_idle, metrics_of, mixed_jobs, text, tighten, tokens_of
+from tests.engine.harness import (
+    Job,
+    engine_of,
+    generate,
+    is_idle,
+    metrics_of,
+    mixed_jobs,
+    stalled_after,
+    text,
+    tighten,
+    tokens_of,
+)
 
 PACKAGE = str(Path(jaxspec.__file__).parent)
 LONG = Job(text(6, seed=9), 40, seed=2)
+TIMEOUT = 300  # Seconds. It only turns a hang into a failure.
 
 
 @contextlib.contextmanager
@@ -49,18 +63,6 @@ def ctrl_c_raises():
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
 
 
-@pytest.fixture(autouse=True)
-def never_spins(monkeypatch):
-    """A lost request would make its caller step for ever."""
-    step, budget = Engine.step, iter(range(50_000))
-
-    def counted(engine):
-        assert next(budget, None) is not None, "a request was lost"
-        step(engine)
-
-    monkeypatch.setattr(Engine, "step", counted)
-
-
 def drain(stream):
     pieces = [output.outputs[0] for output in stream]
     tokens = [token for piece in pieces for token in piece.token_ids]
@@ -69,7 +71,7 @@ def drain(stream):
 
 def test_ctrl_c_at_any_point_spares_an_open_stream_and_the_next_call(make_llm, alone, tiny_draft):
     params = SamplingParams(seed=1, max_tokens=12, logprobs=0, ignore_eos=True)
-    jobs = [Job(text(length, seed=length), 14) for length in (11, 9)]
+    jobs = [Job(text(length, seed=length), 20) for length in (11, 9)]
 
     llm = make_llm({"model": tiny_draft}, enable_prefix_caching=False)
 
@@ -79,7 +81,6 @@ def test_ctrl_c_at_any_point_spares_an_open_stream_and_the_next_call(make_llm, a
         with at_point(point, press_ctrl_c) as points, contextlib.suppress(KeyboardInterrupt):
             generate(llm, jobs)
             assert point is None, "the Ctrl-C was lost"
-        assert not engine_of(llm).paused().locked()
         return points, drain([first, *stream])
 
     interrupt(None)  # compiles
@@ -98,20 +99,52 @@ def test_ctrl_c_at_any_point_spares_an_open_stream_and_the_next_call(make_llm, a
     assert tokens_of(generate(llm, jobs)) == alone(jobs)
 
 
-def test_a_failed_launch_spares_an_open_stream(make_llm, alone, drafter):
-    llm = make_llm(drafter)
-    stream, runner = llm.stream(LONG.prompt, LONG.params), engine_of(llm).runner
-    first = next(stream)
+def test_ctrl_c_while_waiting_aborts_the_requests(make_llm):
+    llm, main = make_llm(), threading.main_thread().ident
 
-    def fail(batch, page_table):
-        del runner.launch
-        runner.state.cache[0].delete()  # as if donated
+    def interrupt_once(number, frame):
+        signal.signal(signal.SIGINT, lambda number, frame: None)
+        raise KeyboardInterrupt
+
+    # The signal is repeated, because Python misses one that arrives just as a thread begins to wait.
+    engine_of(llm).step = lambda: (signal.pthread_kill(main, signal.SIGINT), time.sleep(0.01))
+    signal.signal(signal.SIGINT, interrupt_once)
+    with pytest.raises(KeyboardInterrupt):
+        generate(llm, [LONG] * 6)
+    assert is_idle(llm)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.mark.parametrize("reset_fails", [False, True])
+def test_a_failed_launch_reaches_every_caller_and_the_next_call_works(make_llm, alone, drafter, reset_fails):
+    llm = make_llm(drafter)
+    stream, loop = llm.stream(LONG.prompt, LONG.params), engine_of(llm)
+    runner, add = loop.runner, loop.add
+
+    def fail(*arguments):
+        jax.tree.leaves(runner.state.cache)[0].delete()  # A real launch would have donated it.
         raise MemoryError
 
-    runner.launch = fail
+    def add_and_fail(*arguments):
+        add(*arguments)
+        loop.step = fail
+
+    with stalled_after(llm, 1):
+        next(stream)
+        loop.add = add_and_fail
+        if reset_fails:
+            runner.reset = fail
+        with pytest.raises(MemoryError):
+            generate(llm, mixed_jobs())
+        assert is_idle(llm)
     with pytest.raises(MemoryError):
-        generate(llm, mixed_jobs())
-    assert [drain([first, *stream])[0]] == alone([LONG])
+        list(stream)
+    del loop.add
+    if reset_fails:
+        del runner.reset
+        with pytest.raises((RuntimeError, ValueError), match="deleted"):
+            generate(llm, [LONG])
+    assert tokens_of(generate(llm, mixed_jobs())) == alone(mixed_jobs())
     assert is_idle(llm)
 
 
@@ -119,25 +152,62 @@ def test_a_failed_launch_spares_an_open_stream(make_llm, alone, drafter):
 def test_dropping_a_stream_frees_its_slot_and_pages_at_once(make_llm, alone, drafter, taken):
     llm = make_llm(drafter)
     stream = llm.stream(LONG.prompt, LONG.params)
-    for _ in range(taken):
-        next(stream)
-    assert is_idle(llm) == (taken == 0)
-    del stream
-    assert is_idle(llm)
+    with stalled_after(llm, 10):
+        for _ in range(taken):
+            next(stream)
+        assert is_idle(llm) == (taken == 0)
+        del stream
+        assert is_idle(llm)
     assert tokens_of(generate(llm, mixed_jobs())) == alone(mixed_jobs())
+
+
+def test_another_thread_can_close_a_stream_whose_reader_is_waiting(make_llm):
+    llm, has_read = make_llm(), threading.Event()
+    stream = llm.stream(LONG.prompt, LONG.params)
+    with ThreadPoolExecutor() as pool, stalled_after(llm, 1):
+        reader = pool.submit(lambda: [has_read.set() for _ in stream])
+        assert has_read.wait(TIMEOUT)
+        assert not is_idle(llm)
+        stream.close()
+        assert len(reader.result(TIMEOUT)) < LONG.max_tokens
+        assert is_idle(llm)
 
 
 def test_a_stream_may_be_collected_in_the_middle_of_a_step(make_llm, alone, drafter):
     llm, jobs = make_llm(drafter), mixed_jobs()[:5]
-    generate(llm, jobs)
-    for point in range(100, 2000, 150):
-        streams = [llm.stream(LONG.prompt, LONG.params)]
+    streams, runner = [llm.stream(LONG.prompt, LONG.params)], engine_of(llm).runner
+    launch = runner.launch
+    with stalled_after(llm, 1):
         next(streams[0])
-        with at_point(point, streams.clear):
-            outputs = generate(llm, jobs)
-        assert not streams
-        assert tokens_of(outputs) == alone(jobs)
-        assert is_idle(llm)
+        runner.launch = lambda *arguments: (streams.clear(), launch(*arguments))[1]
+    assert tokens_of(generate(llm, jobs)) == alone(jobs)
+    assert not streams
+    assert is_idle(llm)
+
+
+def test_eight_threads_get_their_own_text_while_one_stream_is_not_read(make_llm, alone, drafter):
+    llm, jobs, start = tighten(make_llm(drafter)), mixed_jobs(), threading.Barrier(8)
+    expected = dict(zip([*jobs, LONG], alone([*jobs, LONG]), strict=True))
+    unread = llm.stream(LONG.prompt, LONG.params)
+    first = next(unread)
+
+    def work(seed):
+        pick = random.Random(seed)
+        start.wait(TIMEOUT)
+        for _ in range(3):
+            *generated, streamed, aborted = pick.sample(jobs, 4)
+            params = [replace(job.params, logprobs=20) for job in generated]
+            for job, output in zip(generated, llm.generate([job.prompt for job in generated], params), strict=True):
+                assert output.outputs[0].token_ids == expected[job]
+                assert len(output.outputs[0].logprobs) == len(expected[job])
+            assert drain(llm.stream(streamed.prompt, streamed.params))[0] == expected[streamed]
+            with contextlib.closing(llm.stream(aborted.prompt, aborted.params)) as stream:
+                assert next(stream).outputs[0].token_ids == expected[aborted][:1]
+
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(work, range(8), timeout=TIMEOUT))
+    assert is_idle(llm), "the stream that nobody reads still holds its slot"
+    assert drain([first, *unread])[0] == expected[LONG]
 
 
 def test_threads_share_an_llm_while_the_main_one_is_interrupted(make_llm, alone, drafter):

@@ -1,12 +1,15 @@
 """Starting, refusing and closing."""
 
+import gc
 import subprocess
 import sys
+import threading
 
 import jax
 import pytest
 
-from tests.engine.harness import MAX_LEN, Job, Recorder, engine_of, generate, is_idle, text
+from tests.engine.harness import MAX_LEN, Job, Recorder, engine_of, generate, is_idle, stalled_after, text
+from tests.tiny import FAMILY
 
 
 @pytest.mark.ray
@@ -47,23 +50,71 @@ def test_unknown_options_are_refused_by_name(make_llm):
         make_llm().generate("a", lora_request=object())
 
 
+def is_freed(runner):
+    return all(array.is_deleted() for array in jax.tree.leaves((runner.models, runner.state)))
+
+
 def test_closing_frees_the_arrays_and_refuses_more_work(make_llm, drafter):
-    job = Job(text(5), 30)
-    with make_llm(drafter) as llm:
-        stream, runner = llm.stream(job.prompt, job.params), engine_of(llm).runner
-        next(stream)
+    llm, job = make_llm(drafter), Job(text(5), 30)
+    engine = llm._frontend.engine
+    started, unstarted = (llm.stream(job.prompt, job.params) for _ in range(2))
+    with stalled_after(llm, 1), llm:
+        next(started)
     llm.close()
-    assert all(array.is_deleted() for array in jax.tree.leaves((runner.models, runner.state)))
-    for use in (lambda: generate(llm, [job]), lambda: list(stream), llm.warmup):
+    assert is_freed(engine.loop.runner)
+    uses = [lambda: generate(llm, [job]), lambda: list(started), lambda: list(unstarted), lambda: engine.call(int)]
+    for use in [*uses, llm.warmup]:
         with pytest.raises(ValueError, match="closed"):
             use()
 
 
-def test_a_step_that_lost_the_race_with_close_takes_no_memory(make_llm):
+def test_a_dropped_llm_closes_once_its_last_stream_is_dropped(make_llm, alone):
     llm, job = make_llm(), Job(text(5), 30)
-    stream, engine = llm.stream(job.prompt, job.params), engine_of(llm)
+    stream, thread, runner = llm.stream(job.prompt, job.params), llm._frontend.engine._thread, engine_of(llm).runner
+    del llm
+    assert [[token for output in stream for token in output.outputs[0].token_ids]] == alone([job])
+    del stream
+    thread.join(60)
+    assert not thread.is_alive()
+    assert is_freed(runner)
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_an_llm_may_be_collected_on_its_own_thread(make_llm):
+    owners, dropped = [make_llm()], threading.Event()
+    thread, runner = owners[0]._frontend.engine._thread, engine_of(owners[0]).runner
+    owners[0]._frontend.engine.call(lambda: (dropped.wait(60), owners.clear(), gc.collect()))
+    dropped.set()
+    thread.join(60)
+    assert not thread.is_alive()
+    assert is_freed(runner)
+
+
+def test_the_engine_keeps_the_default_device_that_it_was_built_under(make_llm):
+    with jax.default_device(jax.devices()[-1]):
+        llm = make_llm()
+    assert llm._frontend.engine.call(lambda: jax.config.jax_default_device).result() == jax.devices()[-1]
+
+
+def test_one_call_reaches_the_scheduler_in_one_piece(make_llm):
+    llm, sizes = make_llm(), []
+    loop = engine_of(llm)
+    add = loop.add
+    loop.add = lambda requests, sink: (sizes.append(len(requests)), add(requests, sink))
+    generate(llm, [Job(text(5), 2)] * 30)
+    assert sizes == [30]
+
+
+@pytest.mark.slow
+def test_a_script_that_ends_with_steps_on_the_device_exits_cleanly():
+    code = """
+import sys
+from jaxspec import LLM, SamplingParams
+drafter = {"method": "ngram", "num_speculative_tokens": 32}
+llm = LLM(sys.argv[1], speculative_config=drafter, max_model_len=1024, max_num_seqs=16)
+stream = llm.stream("import os", SamplingParams(n=16, max_tokens=None, ignore_eos=True))
+for _ in range(40):
     next(stream)
-    llm.close()
-    with pytest.raises(ValueError, match="closed"):
-        engine.step()
-    assert all(array.is_deleted() for array in jax.tree.leaves(engine.runner.state))
+"""
+    result = subprocess.run([sys.executable, "-c", code, FAMILY / "target"], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")

@@ -57,7 +57,8 @@ def test_host_work_per_step_does_not_grow_with_the_queue(make_llm):
         llm, job, lines = make_llm(), Job(text(9), 4), []
         generate(llm, [job] * 5)  # compiles
         engine = engine_of(llm)
-        engine.add(llm._frontend.prepare(job.prompt, job.params).requests[0] for _ in range(num_waiting))
+        requests = [llm._frontend.prepare(job.prompt, job.params).requests[0] for _ in range(num_waiting)]
+        engine.add(requests, lambda update: None)
 
         def trace(frame, event, argument):
             lines.append("jaxspec" in frame.f_code.co_filename)

@@ -33,7 +33,9 @@ CONFIGS = {
 
 def runner_of(model, shards, drafter=None, **options):
     llm = LLM(model, speculative_config=drafter, tensor_parallel_size=shards, skip_tokenizer_init=True, **options)
-    return engine_of(llm).runner
+    runner = engine_of(llm).runner
+    runner.close = lambda: None  # The runner outlives the LLM, which closes when it is dropped.
+    return runner
 
 
 def write_family(folder):

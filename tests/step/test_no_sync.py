@@ -144,7 +144,7 @@ def test_a_call_returns_before_its_work_ends(drafter, method, overlaps, monkeypa
 
         def launches_that_returned_early():
             requests = [llm._frontend.prepare(prompt, params).requests[0] for _ in range(2)]
-            engine.add(requests)
+            engine.add(requests, lambda update: None)
             ahead, early = long_work(square), []
             for _ in range(5):
                 engine._launch(batch := engine.scheduler.schedule())

@@ -1,0 +1,115 @@
+"""The engine's thread, which owns the loop, the device and every submitted request."""
+
+import atexit
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from functools import partial
+from queue import SimpleQueue
+from typing import TypeVar
+
+import jax
+
+from jaxspec.engine.loop import Loop
+from jaxspec.engine.request import Request, Sink
+
+T = TypeVar("T")
+
+CLOSED = "this LLM is closed"
+# The garbage collector may run a finaliser in a thread that the engine is waiting for, such as a compiler thread.
+# A finaliser therefore waits only this long for the device's memory to be freed.
+FINALISER_WAIT_SECONDS = 5.0
+
+
+class Engine:
+    """Runs a `Loop` on its own thread. Any thread may call the methods, which only put a message on a queue.
+
+    The engine closes when it is garbage collected, and when the interpreter exits.
+    """
+
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop  # Other threads may read its settings and counters. Anything else goes through `call`.
+        self._thread = _EngineThread(loop)
+        self._thread.start()
+        weakref.finalize(self, self._thread.stop, FINALISER_WAIT_SECONDS).atexit = False
+
+    def submit(self, requests: Iterable[Request], sink: Sink) -> None:
+        """Queues the requests together. The caller must not read their results, which arrive through `sink`."""
+        self._send(partial(self.loop.add, list(requests), sink))
+
+    def abort(self, requests: Iterable[Request]) -> None:
+        """Ends the requests without a last update. This is safe in a finaliser, since it takes no lock."""
+        self._thread.messages.put(partial(self.loop.abort, list(requests)))
+
+    def call(self, job: Callable[[], T]) -> Future[T]:
+        """Runs `job` on the engine's thread with no step in flight. If it raises, that counts as an engine error."""
+        future: Future[T] = Future()
+        future.set_running_or_notify_cancel()  # The job cannot be cancelled once it is queued.
+        self._send(partial(_run_job, self.loop, job, future))
+        return future
+
+    def close(self) -> None:
+        """Fails the open requests, waits for the steps on the device, and frees its memory."""
+        self._thread.stop()
+
+    def _send(self, message: Callable[[], None]) -> None:
+        self._thread.messages.put(message)
+        # Check after the put: if the flag is still clear, the message is ahead of the one that stops the thread.
+        if self._thread.stopping:
+            raise ValueError(CLOSED)
+
+
+class _EngineThread(threading.Thread):
+    """Holds no reference to its `Engine`, so that an engine that nobody uses can be collected."""
+
+    def __init__(self, loop: Loop) -> None:
+        # Python joins other threads before it runs the exit hook that stops this one, so this must be a daemon.
+        super().__init__(name="jaxspec-engine", daemon=True)
+        self.messages: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None stops the thread.
+        self.stopping = False
+        self._loop = loop
+        self._device = jax.config.jax_default_device  # The setting is thread-local, and the weights were put there.
+
+    def run(self) -> None:
+        with jax.default_device(self._device):
+            while self._handle_message_or_step():
+                pass
+            self._loop.close(ValueError(CLOSED))
+
+    def stop(self, timeout: float | None = None) -> None:
+        self.stopping = True
+        self.messages.put(None)
+        if threading.current_thread() is not self:  # The garbage collector can call this on the engine's thread.
+            self.join(timeout)
+
+    def _handle_message_or_step(self) -> bool:
+        """Returns False when the thread should stop. Messages come first, so that an abort saves the next step."""
+        action = self._loop.step if self._loop.has_work and self.messages.empty() else self.messages.get()
+        if action is None:
+            return False
+        try:
+            action()
+        except BaseException as error:
+            # If the reset fails as well, the next step raises, and its requests are told before another attempt.
+            with contextlib.suppress(Exception):
+                self._loop.reset_after_error(error)
+        return True
+
+
+def _run_job(loop: Loop, job: Callable[[], T], future: Future[T]) -> None:
+    try:
+        loop.finish_pending_steps()
+        future.set_result(job())
+    except BaseException as error:
+        future.set_exception(error)
+        raise
+
+
+@atexit.register
+def _stop_all_engines() -> None:
+    """XLA aborts the process if a step is still running when JAX shuts down. This hook runs before JAX's own."""
+    for thread in threading.enumerate():
+        if isinstance(thread, _EngineThread):
+            thread.stop()
