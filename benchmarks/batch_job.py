@@ -28,35 +28,40 @@ app = typer.Typer(help=__doc__, add_completion=False, pretty_exceptions_enable=F
 def throughput(
     *, rows: int = 1000, prompt_len: int = 64, output_len: int = 64, repeats: int = 5, engine: EngineConfig
 ) -> None:
-    """Take turns at the same rows on one engine. The lengths are means; --model may be a shape of `jaxspec bench`."""
+    """Time the batch job and `LLM.generate` alternately, on the same rows and the same engine.
+
+    The lengths are averages. --model may also name a shape of `jaxspec bench`.
+    """
     from jaxspec.bench.models import folder_of
     from jaxspec.llm import LLM
 
-    # With a prefix cache, each run would profit from the one before.
+    # With a prefix cache, each run would skip the prefill that the previous run did.
     engine = dataclasses.replace(engine, model=folder_of(engine.model), enable_prefix_caching=False)
     with LLM(**dataclasses.asdict(engine)) as llm, tempfile.TemporaryDirectory() as folder:
-        chance, frontend = random.Random(0), llm._frontend
+        rng, frontend = random.Random(0), llm._frontend
         prompts: list[dict[str, Any]] = []
         options: list[dict[str, Any]] = []
         for seed in range(rows):
-            ids = chance.choices(range(frontend.vocab_size), k=chance.randint(1, 2 * prompt_len - 1))
+            ids = rng.choices(range(frontend.vocab_size), k=rng.randint(1, 2 * prompt_len - 1))
             prompts.append({"prompt_token_ids": ids})
-            options.append({"seed": seed, "max_tokens": chance.randint(1, 2 * output_len - 1), "ignore_eos": True})
-        work = job.Job(input=Path(folder, "in"), output=Path(folder, "out"), engine=engine, sampling={}, overwrite=True)
-        work.input.write_text("".join(json.dumps(a | b) + "\n" for a, b in zip(prompts, options, strict=True)))
+            options.append({"seed": seed, "max_tokens": rng.randint(1, 2 * output_len - 1), "ignore_eos": True})
+        batch_job = job.Job(
+            input=Path(folder, "in"), output=Path(folder, "out"), engine=engine, sampling={}, overwrite=True
+        )
+        batch_job.input.write_text("".join(json.dumps(a | b) + "\n" for a, b in zip(prompts, options, strict=True)))
         params = [SamplingParams(**each) for each in options]
 
         def run_job() -> None:
             with mock.patch.object(job, "load_frontend", return_value=nullcontext(frontend)):
-                if job.run_job(work):
+                if job.run_job(batch_job):
                     sys.exit("some rows failed, so the runs cannot be compared")
 
         runs = {"LLM.generate": lambda: llm.generate(prompts, params, use_tqdm=False), "job": run_job}
-        run_job()  # compiles
+        run_job()  # This first run compiles the programs, and is not timed.
         speeds: dict[str, list[float]] = {name: [] for name in runs}
-        cpu_seconds = dict.fromkeys(runs, 0.0)  # steadier than the clock on a busy machine
-        for turn in range(repeats):
-            for name in sorted(runs, reverse=turn % 2 == 1):
+        cpu_seconds = dict.fromkeys(runs, 0.0)  # On a busy machine, CPU time varies less than elapsed time.
+        for repeat in range(repeats):
+            for name in sorted(runs, reverse=repeat % 2 == 1):
                 tokens, start = frontend.counters.generated_tokens, time.perf_counter()
                 cpu_seconds[name] -= time.process_time()
                 runs[name]()
@@ -66,15 +71,16 @@ def throughput(
     for name, values in speeds.items():
         speed = f"{statistics.median(values):,.0f} tokens/s ({min(values):,.0f} to {max(values):,.0f})"
         print(f"{name}: {speed}, {cpu_seconds[name] / repeats:.2f} s of CPU time a run")
-    shares = [ours / plain for ours, plain in zip(speeds["job"], speeds["LLM.generate"], strict=True)]
-    print(f"job / LLM.generate: {statistics.median(shares):.1%} ({min(shares):.1%} to {max(shares):.1%})")
+    ratios = [in_job / direct for in_job, direct in zip(speeds["job"], speeds["LLM.generate"], strict=True)]
+    print(f"job / LLM.generate: {statistics.median(ratios):.1%} ({min(ratios):.1%} to {max(ratios):.1%})")
     print(f"load average: {os.getloadavg()[0]:.1f}")
 
 
 @app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def scale(context: typer.Context, rows: Annotated[list[int], typer.Option()] = [10_000, 100_000]) -> None:  # noqa: B006
     """Run `jaxspec batch` in a new process for each size, with any further flags, such as --model."""
-    _run_command(min(rows), context.args)  # fills the compile cache; compiling would raise the first peak
+    # An untimed run fills the compile cache, because compiling would raise the first run's peak memory.
+    _run_command(min(rows), context.args)
     for count in rows:
         seconds, cpu_seconds, peak_bytes = _run_command(count, context.args)
         usage = f"{peak_bytes / 2**20:.0f} MiB at the peak, {seconds:.1f} s, {cpu_seconds:.1f} s of CPU time"

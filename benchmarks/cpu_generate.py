@@ -1,6 +1,6 @@
-"""Times `LLM.generate` beside transformers' `generate` on a CPU: real weights, float32, batch 1, greedy.
+"""Times `LLM.generate` beside transformers' `generate` on a CPU, with real weights, in float32, greedy at batch 1.
 
-Both run plain and with prompt lookup, each engine in a process of its own. It fails if their tokens differ.
+Each engine runs in its own process, with and without prompt lookup. The script fails if their tokens differ.
 """
 
 import argparse
@@ -14,23 +14,26 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-RECORDS = Path(__file__).resolve().parents[1] / "tests/data/smollm2-135m-greedy.jsonl"
-PROMPTS = ("qa", "code", "edit", "summary", "math", "json", "french", "multiturn")
-NGRAM_MIN, NGRAM_MAX = 1, 4  # transformers has no option for the least size
+RECORDED_PROMPTS = Path(__file__).resolve().parents[1] / "tests/data/smollm2-135m-greedy.jsonl"
+PROMPT_NAMES = ("qa", "code", "edit", "summary", "math", "json", "french", "multiturn")
+NGRAM_MIN, NGRAM_MAX = 1, 4  # transformers has no option for the shortest n-gram, and always uses 1.
 
-Generate = Callable[[list[int], int], list[int]]  # from a prompt and the most tokens to add, to the added tokens
+# Takes a prompt and the most tokens to add, and returns the added tokens.
+Generate = Callable[[list[int], int], list[int]]
 Row = dict[str, Any]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="one with SmolLM2's tokenizer")
-    parser.add_argument("--prompts", nargs="+", choices=PROMPTS, default=PROMPTS, help="which to answer")
-    parser.add_argument("--max-tokens", type=int, default=48, help="for each prompt")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct", help="must use SmolLM2's tokens")
+    parser.add_argument(
+        "--prompts", nargs="+", choices=PROMPT_NAMES, default=PROMPT_NAMES, help="the prompts to answer"
+    )
+    parser.add_argument("--max-tokens", type=int, default=48, help="the most tokens for each prompt")
     parser.add_argument("--depth", type=int, default=3, help="tokens that a lookup proposes")
     parser.add_argument("--torch-python", default=sys.executable, help="an interpreter with torch and transformers")
     parser.add_argument("--json", type=Path, help="also write the rows to this file")
-    parser.add_argument("--engine", choices=ENGINES, help="run only this side, and print its rows as JSON")
+    parser.add_argument("--engine", choices=ENGINES, help="run only this engine, and print its rows as JSON")
     arguments = parser.parse_args()
     if min(arguments.max_tokens, arguments.depth) < 1:
         parser.error("--max-tokens and --depth must be at least 1")
@@ -38,7 +41,10 @@ def main() -> None:
         print(json.dumps([measure(arguments, depth) for depth in (0, arguments.depth)]))
         return
 
-    theirs, ours = run_side("transformers", arguments.torch_python), run_side("jaxspec", sys.executable)
+    theirs, ours = (
+        run_in_subprocess("transformers", arguments.torch_python),
+        run_in_subprocess("jaxspec", sys.executable),
+    )
     reference = theirs[0]["token_ids"]
     for our, their in zip(ours, theirs, strict=True):
         our["speedup"] = our["tokens_per_s"] / their["tokens_per_s"]
@@ -55,21 +61,21 @@ def main() -> None:
     print("all four gave the same tokens")
 
 
-def run_side(engine: str, python: str) -> list[Row]:
+def run_in_subprocess(engine: str, python: str) -> list[Row]:
     command = [python, __file__, *sys.argv[1:], "--engine", engine]
     result = subprocess.run(command, stdout=subprocess.PIPE, env=os.environ | {"JAX_PLATFORMS": "cpu"})
     if result.returncode:
-        sys.exit(f"the {engine} side failed")
+        sys.exit(f"the {engine} process failed")
     return json.loads(result.stdout.splitlines()[-1])
 
 
 def measure(arguments: argparse.Namespace, depth: int) -> Row:
-    records = {record["id"]: record for record in map(json.loads, RECORDS.read_bytes().splitlines())}
-    prompts = [records[f"open-{name}"]["prompt_token_ids"] for name in arguments.prompts]
-    warm_up_tokens = depth + 3  # enough for a step at the full depth
+    by_id = {record["id"]: record for record in map(json.loads, RECORDED_PROMPTS.read_bytes().splitlines())}
+    prompts = [by_id[f"open-{name}"]["prompt_token_ids"] for name in arguments.prompts]
+    warm_up_tokens = depth + 3  # This is enough for one step at the full depth.
     longest = max(map(len, prompts)) + max(arguments.max_tokens, warm_up_tokens)
     with ENGINES[arguments.engine](arguments.model, depth, longest) as generate:
-        for prompt in prompts:  # each length may need a program of its own
+        for prompt in prompts:  # Each prompt length may need its own compiled program.
             generate(prompt, warm_up_tokens)
         start = time.perf_counter()
         answers = [generate(prompt, arguments.max_tokens) for prompt in prompts]
@@ -91,7 +97,7 @@ def load_jaxspec(model: str, depth: int, longest: int) -> Iterator[Generate]:
         dtype="float32",
         max_model_len=longest,
         max_num_seqs=1,
-        enable_prefix_caching=False,  # or the warm-up would spare it the prefill
+        enable_prefix_caching=False,  # Otherwise the timed run would reuse the warm-up's prefill.
     ) as llm:
 
         def generate(prompt: list[int], max_tokens: int) -> list[int]:
@@ -116,7 +122,7 @@ def load_transformers(model: str, depth: int, longest: int) -> Iterator[Generate
         text = llm.generate(
             ids, attention_mask=torch.ones_like(ids), do_sample=False, max_new_tokens=max_tokens, **lookup
         )
-        return text[0, len(prompt) :][:max_tokens].tolist()  # a last round of lookup may overshoot
+        return text[0, len(prompt) :][:max_tokens].tolist()  # The last lookup may add too many tokens.
 
     with torch.inference_mode():
         yield generate

@@ -1,4 +1,4 @@
-"""Runs drafters in the engine on a trainer's held-out prompts, greedy, and prints that beside its predictions."""
+"""Measures drafters' greedy tokens per step on a training run's held-out prompts, and prints its predictions too."""
 
 import argparse
 import json
@@ -9,10 +9,10 @@ from jaxspec import LLM, SamplingParams
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("held_out", type=Path, help="a held_out.json")
+    parser.add_argument("held_out", type=Path, help="the held_out.json that training wrote")
     parser.add_argument("model")
     parser.add_argument("drafters", nargs="+", help="folders, or ngram")
-    parser.add_argument("--depth", type=int, default=3, help="for drafters without a prediction")
+    parser.add_argument("--depth", type=int, default=3, help="the depth for drafters without a prediction")
     parser.add_argument("--dtype", default="auto")
     arguments = parser.parse_args()
     held_out = json.loads(arguments.held_out.read_text())
@@ -30,11 +30,13 @@ def main() -> None:
             outputs = llm.generate(prompts, params)
         metrics = [output.metrics.speculative_decoding for output in outputs]
         measured = 1 + sum(m.num_accepted_draft_tokens for m in metrics) / sum(m.num_spec_steps for m in metrics)
-        same = sum(
+        matching = sum(
             out.outputs[0].token_ids == answer["token_ids"] for out, answer in zip(outputs, answers, strict=True)
         )
         predicted = f", predicted {prediction['mean_acceptance_length']:.3f}" if prediction else ""
-        print(f"{drafter}, depth {depth}: {measured:.3f} tokens/step{predicted}; {same} of {len(answers)} texts match")
+        print(
+            f"{drafter}, depth {depth}: {measured:.3f} tokens/step{predicted}; {matching} of {len(answers)} texts match"
+        )
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""A model's perplexity on a text file, as it is stored and with FP8 weights."""
+"""Measures a model's perplexity on a text file, with its stored weights and with FP8 weights."""
 
 import argparse
 import math

@@ -1,4 +1,4 @@
-"""The same as `jaxspec batch`."""
+"""Runs `jaxspec batch` with the given arguments."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""The same as `jaxspec bench step`."""
+"""Runs `jaxspec bench step` with the given arguments."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""What a peer is asked to run, and what it must offer to be timed."""
+"""The settings of a benchmark case, and the interface through which a peer is timed."""
 
 import json
 from collections.abc import Callable
@@ -26,18 +26,18 @@ class Case:
 
     @property
     def capacity(self) -> int:
-        """Static caches are read whole, so they hold no more than a run needs, rounded up to whole tiles."""
+        """The cache's length. Attention reads all of a static cache, so this is what a run needs, in whole tiles."""
         return -(-(self.context + (self.steps + 1) * (self.depth + 1)) // 64) * 64
 
 
-class Loop(NamedTuple):
-    rewind: Callable[[], Any]  # back to the case's context
-    step: Callable[[], Any]  # does not wait for the device
-    length: Callable[[], int]  # of the context by now
+class StepLoop(NamedTuple):
+    rewind: Callable[[], Any]  # Resets the context to the case's length.
+    step: Callable[[], Any]  # Starts a step, and does not wait for the device.
+    length: Callable[[], int]  # Returns the context's present length.
 
 
-# Ways to compute the same step, by name. Calling one compiles it.
-Variants = dict[str, Callable[[], Loop]]
+# Maps a name to one implementation of the step. Calling the value compiles that implementation.
+Variants = dict[str, Callable[[], StepLoop]]
 
 
 def read_config(shape: str) -> dict[str, Any]:

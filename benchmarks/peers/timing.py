@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from peers.case import Case, Loop
+from peers.case import Case, StepLoop
 
 RUNS, WARM_UP_STEPS = 5, 3
 
@@ -25,7 +25,7 @@ def prepare(engine: str, case: Case) -> Callable[[], dict[str, Any]]:
     for name, build in variants.items():
         label = f"{engine}, drafter {case.drafter}, {name}"
         try:
-            _run(loop := build(), WARM_UP_STEPS, case.device)
+            _time_steps(loop := build(), WARM_UP_STEPS, case.device)
         except Exception:
             print(f"{label}: left out\n{traceback.format_exc(limit=-3)}", file=sys.stderr, flush=True)
         else:
@@ -33,15 +33,15 @@ def prepare(engine: str, case: Case) -> Callable[[], dict[str, Any]]:
             print(f"{label}: ready after {time.perf_counter() - start:.0f} s", file=sys.stderr, flush=True)
     if not loops:
         raise RuntimeError(f"no variant of {engine} ran")
-    return functools.partial(_row, engine, case, loops, time.perf_counter() - start)
+    return functools.partial(_time_variants, engine, case, loops, time.perf_counter() - start)
 
 
-def _row(engine: str, case: Case, loops: dict[str, Loop], compile_seconds: float) -> dict[str, Any]:
-    """The fastest variant stands for the peer."""
+def _time_variants(engine: str, case: Case, loops: dict[str, StepLoop], compile_seconds: float) -> dict[str, Any]:
+    """Times every variant, and reports the fastest as the peer's result."""
     seconds = {}
     for name, loop in loops.items():
-        _run(loop, case.steps, case.device)  # the device has been idle
-        seconds[name] = statistics.median(_run(loop, case.steps, case.device) for _ in range(RUNS))
+        _time_steps(loop, case.steps, case.device)  # This run is not timed, because the device was idle before it.
+        seconds[name] = statistics.median(_time_steps(loop, case.steps, case.device) for _ in range(RUNS))
     best = min(seconds, key=seconds.__getitem__)
     tokens_per_step = (loops[best].length() - case.context) / case.steps
     return {
@@ -67,8 +67,8 @@ def _row(engine: str, case: Case, loops: dict[str, Loop], compile_seconds: float
     }
 
 
-def _run(loop: Loop, steps: int, device: str) -> float:
-    """Seconds per step."""
+def _time_steps(loop: StepLoop, steps: int, device: str) -> float:
+    """Returns the seconds per step."""
     synchronize = torch.get_device_module(device).synchronize
     loop.rewind()
     synchronize()

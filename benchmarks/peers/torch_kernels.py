@@ -1,7 +1,7 @@
 """The PyTorch baseline's operations, with alternatives where only a measurement can tell which is faster.
 
-Each is compiled alone. All layers then share one compilation, and the borders decide what is fused: inside a larger
-region Inductor would recompute an activation in every block of the product that reads it.
+Each operation is compiled separately, so all layers share its compilation and nothing is fused across operations.
+In a larger region, Inductor would recompute an activation in every block of the matrix product that reads it.
 """
 
 import functools
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention, noop_mask
 from torch.nn.functional import linear, silu
 
-torch._dynamo.config.recompile_limit = 64  # a function is compiled for each shape of weight
+torch._dynamo.config.recompile_limit = 64  # Each function is compiled once for each weight shape.
 
 compiled = functools.partial(torch.compile, fullgraph=True, dynamic=False)
 tuned = functools.partial(compiled, options={"coordinate_descent_tuning": True})
@@ -25,12 +25,12 @@ class Norm(NamedTuple):
     eps: float
 
     def apply(self, x: Tensor) -> Tensor:
-        wide = x.float()
-        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps) * self.gain).to(x.dtype)
+        x32 = x.float()
+        return (x32 * torch.rsqrt(x32.square().mean(-1, keepdim=True) + self.eps) * self.gain).to(x.dtype)
 
 
 class Gemm:
-    """Products for any number of tokens, from cuBLAS, or from the fastest of it and Inductor's templates."""
+    """Matrix products for any number of tokens. They use cuBLAS, or with `autotune` an Inductor template if faster."""
 
     def __init__(self, autotune: bool) -> None:
         self.linear = autotuned(_linear) if autotune else linear
@@ -44,7 +44,7 @@ class Gemm:
 
 
 class Gemv:
-    """Products for one token, as reductions tuned by coordinate descent. Each is one kernel, norm and all."""
+    """Matrix products for one token, as reductions tuned by coordinate descent. Each is one kernel, with its norm."""
 
     @staticmethod
     @tuned
@@ -53,7 +53,8 @@ class Gemv:
 
     @staticmethod
     def gated(x: Tensor, norm: Norm, gate_up: Tensor) -> Tensor:
-        # Split outside, since Inductor asks the GPU to keep in cache an input that it loads from twice.
+        # The weight is split before the compiled function, because Inductor tells the GPU to cache any input that a
+        # kernel loads from twice.
         return _gated_gemv(x, norm, *gate_up.chunk(2))
 
     @staticmethod
@@ -63,9 +64,9 @@ class Gemv:
 
 
 class Kernels(NamedTuple):
-    products: Gemm | Gemv  # `add` may overwrite the residual
-    # From queries [heads, width, dim], keys and values [kv_heads, capacity, dim] and the first query's position,
-    # to [width * heads * dim].
+    products: Gemm | Gemv  # Its `add` may overwrite the residual.
+    # Takes queries [heads, width, dim], keys and values [kv_heads, capacity, dim] and the first query's position.
+    # Returns [width * heads * dim].
     attend: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
 
@@ -89,7 +90,7 @@ def rotate_and_store(qkv: Tensor, norms: tuple[Norm, ...], rope: Tensor, cache: 
 
 
 def attend_bmm(queries: Tensor, keys: Tensor, values: Tensor, start: Tensor) -> Tensor:
-    """The heads of a group become rows of one product, so the cache is never repeated."""
+    """Query heads that share a KV head become rows of one product, so the cache is not copied for each of them."""
     heads, width, dim = queries.shape
     scores = torch.bmm(queries.view(len(keys), -1, dim), keys.mT)
     weights = _causal_softmax(scores.view(heads, width, -1), dim**-0.5, start)
@@ -98,12 +99,12 @@ def attend_bmm(queries: Tensor, keys: Tensor, values: Tensor, start: Tensor) -> 
 
 def attend_flex(queries: Tensor, keys: Tensor, values: Tensor, start: Tensor) -> Tensor:
     """For so few queries Inductor picks its decoding kernel, which splits the context over the whole GPU."""
-    return _flex(queries, keys, values, start, _every_block(queries.shape[1], keys.shape[1], keys.device))
+    return _flex(queries, keys, values, start, _full_block_mask(queries.shape[1], keys.shape[1], keys.device))
 
 
 @functools.cache
-def _every_block(width: int, capacity: int, device: torch.device) -> BlockMask:
-    """With no block mask, the first split would be given the whole context."""
+def _full_block_mask(width: int, capacity: int, device: torch.device) -> BlockMask:
+    """A mask that keeps every block. Without any mask, the kernel would give the whole context to its first split."""
     return create_block_mask(noop_mask, None, None, width, capacity, device)
 
 
@@ -139,9 +140,9 @@ def _gated_gemv(x: Tensor, norm: Norm, gate: Tensor, up: Tensor) -> Tensor:
 
 
 def _normed_gemv(x: Tensor, norm: Norm, weight: Tensor) -> Tensor:
-    # Every row sums the squares for itself, which is cheaper than a kernel that does it once.
-    wide = x.float().expand_as(weight)
-    return ((wide * norm.gain * weight).sum(1) * torch.rsqrt(wide.square().mean(1) + norm.eps))[None]
+    # Each output row computes the norm's sum of squares again, which is cheaper than launching a kernel for it.
+    x32 = x.float().expand_as(weight)
+    return ((x32 * norm.gain * weight).sum(1) * torch.rsqrt(x32.square().mean(1) + norm.eps))[None]
 
 
 def _linear(x: Tensor, weight: Tensor) -> Tensor:

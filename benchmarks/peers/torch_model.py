@@ -17,8 +17,8 @@ class Layer:
         heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
         self.attention_norm, self.mlp_norm = _norm(config, hidden), _norm(config, hidden)
         self.qk_norms = (_norm(config, dim), _norm(config, dim)) if config["model_type"] == "qwen3" else ()
-        self.qkv, self.out = _matrix((heads + 2 * kv_heads) * dim, inputs), _matrix(hidden, heads * dim)
-        self.gate_up, self.down = _matrix(2 * inner, hidden), _matrix(hidden, inner)
+        self.qkv, self.out = _random_matrix((heads + 2 * kv_heads) * dim, inputs), _random_matrix(hidden, heads * dim)
+        self.gate_up, self.down = _random_matrix(2 * inner, hidden), _random_matrix(hidden, inner)
         self.rope, self.cache = rope, torch.randn(2 * kv_heads, capacity, dim, dtype=torch.bfloat16)
 
     def __call__(self, kernels: Kernels, x: Tensor, start: Tensor) -> Tensor:
@@ -36,52 +36,54 @@ class Decoder:
         if config["model_type"] not in ("llama", "qwen3"):
             raise ValueError(f"the baseline runs llama and qwen3 shapes, not {config['model_type']!r}")
         hidden, vocab, rope = config["hidden_size"], config["vocab_size"], _rope_table(config, capacity)
-        self.embedding, self.norm = _matrix(vocab, hidden), _norm(config, hidden)
+        self.embedding, self.norm = _random_matrix(vocab, hidden), _norm(config, hidden)
         self.layers = [Layer(config, rope, hidden) for _ in range(config["num_hidden_layers"])]
-        self.head = self.embedding if config.get("tie_word_embeddings") else _matrix(vocab, hidden)
+        self.lm_head = self.embedding if config.get("tie_word_embeddings") else _random_matrix(vocab, hidden)
 
     def __call__(
         self, kernels: Kernels, tokens: Tensor, start: Tensor, taps: tuple[int, ...] = ()
     ) -> tuple[Tensor, list[Tensor]]:
-        """The logits, and the inputs of the tapped layers."""
+        """Returns the logits, and the inputs of the layers listed in `taps`."""
         x, features = self.embedding[tokens], []
         for index, layer in enumerate(self.layers):
             features += [x.clone() for tap in taps if tap == index]
             x = layer(kernels, x, start)
-        return kernels.products.normed(x, self.norm, self.head), features
+        return kernels.products.normed(x, self.norm, self.lm_head), features
 
 
-class EagleHead:
+class EagleDrafter:
     """Position i takes the target's features at i and the token at i + 1, and predicts the token at i + 2."""
 
     def __init__(self, config: Config, target: Decoder, capacity: int) -> None:
         hidden, depth = config["hidden_size"], len(target.layers)
-        if "draft_vocab_size" not in config or config["num_hidden_layers"] != 1 or hidden != target.head.shape[1]:
+        if "draft_vocab_size" not in config or config["num_hidden_layers"] != 1 or hidden != target.lm_head.shape[1]:
             raise ValueError("the drafter must be an EAGLE-3 head of one layer, as wide as the target")
         self.taps = (min(2, depth - 1), depth // 2, max(depth - 3, 0))
-        self.embedding, self.fc = target.embedding, _matrix(hidden, len(self.taps) * hidden)
+        self.embedding, self.fc = target.embedding, _random_matrix(hidden, len(self.taps) * hidden)
         self.layer = Layer(config, _rope_table(config, capacity), 2 * hidden)
         self.state_norm, self.norm = _norm(config, hidden), _norm(config, hidden)
-        self.head = _matrix(config["draft_vocab_size"], hidden)
-        self.token_ids = torch.randperm(len(target.embedding))[: len(self.head)]
+        self.lm_head = _random_matrix(config["draft_vocab_size"], hidden)
+        self.token_ids = torch.randperm(len(target.embedding))[: len(self.lm_head)]
 
     def fuse(self, features: list[Tensor]) -> Tensor:
         return torch.cat(features, -1) @ self.fc.T
 
     def __call__(self, kernels: Kernels, tokens: Tensor, state: Tensor, start: Tensor) -> Tensor:
-        joined = _join(self.embedding, tokens, self.layer.attention_norm, state, self.state_norm)
+        joined = _normalize_and_concatenate(self.embedding, tokens, self.layer.attention_norm, state, self.state_norm)
         return self.layer.after_projection(kernels, state, joined @ self.layer.qkv.T, start)
 
     def draft(self, kernels: Kernels, state: Tensor) -> Tensor:
-        return self.token_ids[kernels.products.normed(state, self.norm, self.head).argmax(-1)]
+        return self.token_ids[kernels.products.normed(state, self.norm, self.lm_head).argmax(-1)]
 
 
 @compiled
-def _join(embedding: Tensor, tokens: Tensor, token_norm: Norm, state: Tensor, state_norm: Norm) -> Tensor:
+def _normalize_and_concatenate(
+    embedding: Tensor, tokens: Tensor, token_norm: Norm, state: Tensor, state_norm: Norm
+) -> Tensor:
     return torch.cat([token_norm.apply(embedding[tokens]), state_norm.apply(state)], -1)
 
 
-def _matrix(rows: int, inputs: int) -> Tensor:
+def _random_matrix(rows: int, inputs: int) -> Tensor:
     return torch.empty(rows, inputs, dtype=torch.bfloat16).normal_(std=inputs**-0.5)
 
 
@@ -90,7 +92,7 @@ def _norm(config: Config, size: int) -> Norm:
 
 
 def _rope_table(config: Config, capacity: int) -> Tensor:
-    """Cosines and sines, [2, capacity, dim]. The sines carry the rotation's sign."""
+    """Returns cosines and sines as [2, capacity, dim]. The first half of the sines is negated for the rotation."""
     dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
     frequencies = float(config.get("rope_theta", 10000)) ** (-torch.arange(0, dim, 2) / dim)
     if (scaling := config.get("rope_scaling") or {}).get("rope_type") == "llama3":

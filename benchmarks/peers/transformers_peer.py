@@ -1,10 +1,10 @@
-"""transformers with a static cache and `torch.compile`, in a bare loop that spares it the host work of `generate`."""
+"""Runs transformers with a static cache and `torch.compile`, in a bare loop without the host work of `generate`."""
 
 import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, StaticCache
 
-from peers.case import Case, Loop, Variants, read_config
+from peers.case import Case, StepLoop, Variants, read_config
 
 
 def variants(case: Case) -> Variants:
@@ -25,6 +25,6 @@ def variants(case: Case) -> Variants:
 
     def step() -> None:
         torch.compiler.cudagraph_mark_step_begin()
-        token.copy_(compiled(token))  # the next replay overwrites the graph's own output
+        token.copy_(compiled(token))  # Copied, because the next replay overwrites the CUDA graph's output.
 
-    return {"sdpa": lambda: Loop(rewind, step, lambda: int(cache.get_seq_length()))}
+    return {"sdpa": lambda: StepLoop(rewind, step, lambda: int(cache.get_seq_length()))}

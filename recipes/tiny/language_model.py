@@ -1,4 +1,4 @@
-"""The programs for the target and the draft model: a step of training, and greedy writing in bulk."""
+"""The programs for the target and the draft model: a training step, and greedy generation for a batch."""
 
 import functools
 
@@ -24,7 +24,7 @@ def model_step(config: ModelConfig, state: TrainState, windows: Array, rate: Arr
     positions = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
 
     def loss_of(weights: Weights) -> Array:
-        # The embedding's gradient is a long sum, which bfloat16 would round away.
+        # The embedding stays in float32, because its gradient sums many small terms that bfloat16 would lose.
         cast = {name: x if name == "embed.weight" else x.astype(jnp.bfloat16) for name, x in weights.items()}
         states = hidden_states(config, cast, tokens, positions, lambda _, q, k, v: attend_causally(q, k, v, positions))
         logits = matmul(states[-1], cast["head.weight"], jnp.float32)
@@ -34,25 +34,27 @@ def model_step(config: ModelConfig, state: TrainState, windows: Array, rate: Arr
 
 
 @functools.partial(jax.jit, static_argnames="config")
-def write_greedily(config: ModelConfig, weights: Weights, source: Tokens, is_given: Bool[Array, "width"]) -> Tokens:
-    """Keeps the given columns of `source`, and writes the others. Unlike the engine, it needs no work by the host."""
+def generate_greedily(config: ModelConfig, weights: Weights, source: Tokens, is_given: Bool[Array, "width"]) -> Tokens:
+    """Keeps the given columns of `source`, and generates the others. Unlike the engine, it runs without the host."""
     rows, width = source.shape
 
     def extend(carry: tuple[list, Array], column: tuple[Array, Array, Array]) -> tuple[tuple[list, Array], Array]:
-        (cache, guess), (position, given, keep) = carry, column
-        token = jnp.where(keep, given, guess)
+        (cache, predicted), (position, given, keep) = carry, column
+        token = jnp.where(keep, given, predicted)
 
         def attend(layer: int, q: Array, *new: Array) -> Array:
             keys, values = cache[layer] = [
                 lax.dynamic_update_slice_in_dim(old, x.swapaxes(1, 2), position, axis=2)
                 for old, x in zip(cache[layer], new, strict=True)
             ]
-            shares = attention_weights(product("rhd,rhkd->rhk", q[:, 0], keys), jnp.arange(width) <= position, values)
-            return product("rhk,rhkd->rhd", shares, values).astype(q.dtype)[:, None]
+            probabilities = attention_weights(
+                product("rhd,rhkd->rhk", q[:, 0], keys), jnp.arange(width) <= position, values
+            )
+            return product("rhk,rhkd->rhd", probabilities, values).astype(q.dtype)[:, None]
 
         final = hidden_states(config, weights, token[:, None], jnp.full((rows, 1), position), attend)[-1]
         return (cache, matmul(final[:, 0], weights["head.weight"], jnp.float32).argmax(axis=-1)), token
 
-    blank = jnp.zeros((rows, config.num_kv_heads, width, config.head_dim), weights["norm.weight"].dtype)
-    start = [[blank, blank] for _ in range(config.num_layers)], source[:, 0]
+    empty_cache = jnp.zeros((rows, config.num_kv_heads, width, config.head_dim), weights["norm.weight"].dtype)
+    start = [[empty_cache, empty_cache] for _ in range(config.num_layers)], source[:, 0]
     return lax.scan(extend, start, (jnp.arange(width), source.T, is_given))[1].T

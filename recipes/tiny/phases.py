@@ -1,4 +1,4 @@
-"""The phases of making the family. Each reads what it needs from the output folder, and saves its result at once."""
+"""The training phases. Each reads its inputs from the output folder and saves its result, so it can be redone alone."""
 
 import math
 import shutil
@@ -23,14 +23,14 @@ from jaxspec.training.examples import Answer, Examples, pack, random_anchors
 from jaxspec.training.optimizer import TrainState, initial_weights, learning_rate
 from tiny import corpus
 from tiny.clock import Clock
-from tiny.compiler import compile_ahead, num_anchors
-from tiny.recipe import ANSWER_TOKENS, HEADS, PEAK_RATES, PROMPT_TOKENS, RUN, TIME_SHARES, VOCAB_SIZE, Recipe
+from tiny.programs import compile_ahead, num_anchors
+from tiny.recipe import ANSWER_TOKENS, HEADS, PEAK_RATES, PROMPT_TOKENS, SEGMENT_TOKENS, TIME_SHARES, VOCAB_SIZE, Recipe
 
 MAX_REPEATED_SHARE = 0.2
 REPORTS = 5
 
 
-class Family:
+class FamilyTrainer:
     def __init__(self, out: Path, recipe: Recipe, clock: Clock, phases: list[str]) -> None:
         self.out, self.recipe, self.clock, self.phases = out, recipe, clock, phases
         self.programs, self.rng = compile_ahead(recipe, phases), np.random.default_rng(0)
@@ -44,12 +44,12 @@ class Family:
         else:
             self.tokenizer = Tokenizer.from_file(str(out / "target" / "tokenizer.json"))
         self.tokens, self.held_out = corpus.encode(self.tokenizer, training), corpus.encode(self.tokenizer, held_out)
-        clock.say(
+        clock.log(
             f"{len(training)} files with {len(self.tokens):,} tokens, and {len(held_out)} held out "
             f"with {len(self.held_out):,}; on {jax.devices()[0].device_kind}"
         )
 
-    def make(self) -> None:
+    def run(self) -> None:
         for phase in self.phases:
             if phase == "held_out":
                 self.predict_held_out()
@@ -58,7 +58,7 @@ class Family:
             else:
                 self.train_model(phase)
         size = sum(path.stat().st_size for path in self.out.rglob("*") if path.is_file())
-        self.clock.say(f"done: {size / 1e6:.1f} MB")
+        self.clock.log(f"done: {size / 1e6:.1f} MB")
 
     def train_model(self, name: str) -> None:
         program, (rows, width) = self.programs[name].result(), self.recipe.model_batch
@@ -69,16 +69,17 @@ class Family:
         state = self._train(name, TrainState.start(initial_weights(self.recipe.config(name), seed=0)), step)
         self._save(name, {key: np.asarray(weight).astype(jnp.bfloat16) for key, weight in state.weights.items()})
         loss = np.mean([float(step(state, np.float32(0), self.held_out)[1]) for _ in range(16)])
-        self.clock.say(f"{name}: saved; held-out loss {loss:.3f}")
+        self.clock.log(f"{name}: saved; held-out loss {loss:.3f}")
 
     def train_head(self, name: str) -> None:
         config, target, texts = self.recipe.head(name), self._load("target", jnp.bfloat16), self.texts
         program, run_target = self.programs[name].result(), self.programs["states"].result()
         rows, width = self.recipe.head_batch
         positions = np.tile(np.arange(width, dtype=np.int32), (rows, 1))
-        # EAGLE-3 is told each token, so it learns from any text. A block has to foresee the target's own choices.
-        is_taught = ~_is_source(width) if config.drafts_blocks else positions > 0
-        remaining = np.where(is_taught, RUN - 1 - positions % RUN, 0)
+        # EAGLE-3 receives each previous token, so it can learn from any text. A block drafter must predict several of
+        # the target's tokens at once, so it learns only from the parts that the target generated.
+        has_loss = ~_is_source(width) if config.drafts_blocks else positions > 0
+        remaining = np.where(has_loss, SEGMENT_TOKENS - 1 - positions % SEGMENT_TOKENS, 0)
         frozen = new_head.frozen_weights(config, target, texts.ravel())
 
         def step(state: TrainState, rate: np.float32) -> tuple[TrainState, Any]:
@@ -93,64 +94,67 @@ class Family:
 
     @cached_property
     def texts(self) -> np.ndarray:
-        """What the heads learn from. Source breaks into the target's own text, which would otherwise end in loops."""
+        """The heads' training texts. They alternate source with the target's output, which alone would loop."""
         program, target = self.programs["texts"].result(), self._load("target", jnp.bfloat16)
         rows, width = self.recipe.text_rows, self.recipe.head_batch[1]
         batches = [
             np.asarray(program(target, corpus.random_windows(self.tokens, rows, width, self.rng), _is_source(width)))
-            for _ in self.clock.pace(self.recipe.steps["texts"], self._time_share("texts"))
+            for _ in self.clock.progress(self.recipe.steps["texts"], self._time_share("texts"))
         ]
-        self.clock.say(f"texts: {len(batches) * rows * width:,} tokens")
+        self.clock.log(f"texts: {len(batches) * rows * width:,} tokens")
         return np.concatenate(batches)
 
     def predict_held_out(self) -> None:
-        """Small models soon loop, which flatters any drafter. So answers are short, and repetitive ones are dropped."""
+        """Writes held_out.json. Its answers are short and not repetitive, since repetition inflates acceptance."""
         target, width = self._load("target", jnp.float32), PROMPT_TOKENS + ANSWER_TOKENS
         windows = corpus.random_windows(self.held_out, self.recipe.candidates, width, np.random.default_rng(0))
         texts = np.asarray(self.programs["held_out texts"].result()(target, windows, np.arange(width) < PROMPT_TOKENS))
         answers = [Answer(text[:PROMPT_TOKENS], text[PROMPT_TOKENS:], ANSWER_TOKENS) for text in texts.tolist()]
         repeats = np.array([corpus.repeated_share(answer.prompt_token_ids, answer.token_ids) for answer in answers])
-        unfit = np.maximum(repeats, MAX_REPEATED_SHARE) + (texts == corpus.END_ID).any(axis=1)
-        kept = np.argsort(unfit, kind="stable")[: self.recipe.held_out]
-        self.clock.say(
+        penalty = np.maximum(repeats, MAX_REPEATED_SHARE) + (texts == corpus.END_ID).any(axis=1)
+        kept = np.argsort(penalty, kind="stable")[: self.recipe.held_out]
+        self.clock.log(
             f"held out: repeated 4-grams are {repeats.mean():.0%} of all {len(answers)} answers, and "
-            f"{repeats[kept].mean():.0%} of the {len(kept)} kept; {np.sum(unfit == MAX_REPEATED_SHARE)} qualified"
+            f"{repeats[kept].mean():.0%} of the {len(kept)} kept; {np.sum(penalty == MAX_REPEATED_SHARE)} qualified"
         )
 
-        examples, predictions = pack(answers, width), {}  # one answer a row, in order
+        examples, predictions = pack(answers, width), {}  # Row i holds answer i.
         states = self.programs["held_out states"].result()(target, examples.tokens, examples.positions)
         anchors = np.tile(np.arange(PROMPT_TOKENS, width, dtype=np.int32), (len(answers), 1))
         for name, settings in HEADS.items():
-            own = self._load(name, jnp.float32)
+            head_weights = self._load(name, jnp.float32)
             borrowed = ("embed.weight", "head.weight", "token_ids")
-            frozen = {key: weight for key, weight in with_borrowed(own, target).items() if key in borrowed}
-            own.pop("token_ids", None)
-            right = np.asarray(self.programs[f"held_out {name}"].result()(own, frozen, examples, states, anchors))
+            frozen = {key: weight for key, weight in with_borrowed(head_weights, target).items() if key in borrowed}
+            head_weights.pop("token_ids", None)
+            count_right_drafts = self.programs[f"held_out {name}"].result()
+            right_drafts = np.asarray(count_right_drafts(head_weights, frozen, examples, states, anchors))
             remaining = examples.remaining[:, PROMPT_TOKENS:]
-            predictions[name] = replay_rounds(right[kept], remaining[kept], settings.num_drafts)
-            self.clock.say(
+            predictions[name] = replay_rounds(right_drafts[kept], remaining[kept], settings.num_drafts)
+            on_all = replay_rounds(right_drafts, remaining, settings.num_drafts)
+            self.clock.log(
                 f"{name}, depth {settings.num_drafts}: {predictions[name].mean_acceptance_length:.3f} tokens/step on "
-                f"those kept, {replay_rounds(right, remaining, settings.num_drafts).mean_acceptance_length:.3f} on all"
+                f"those kept, {on_all.mean_acceptance_length:.3f} on all"
             )
         write_held_out(self.out / "held_out.json", [answers[index] for index in kept], predictions)
 
     def _train(self, name: str, state: TrainState, step: Callable[..., tuple[TrainState, Any]]) -> TrainState:
         losses: list[Any] = []
         reports = 0
-        for progress in self.clock.pace(self.recipe.steps[name], self._time_share(name)):
+        for progress in self.clock.progress(self.recipe.steps[name], self._time_share(name)):
             state, loss = step(state, learning_rate(PEAK_RATES[name], progress))
             losses.append(loss)
-            # Waiting for the step before this one keeps the device busy and the clock true.
+            # Reading the previous step's loss keeps the host at most one step ahead. The device stays busy, and the
+            # elapsed time matches the work done.
             if not math.isfinite(losses[-2:][0]):
                 raise FloatingPointError(f"{name} diverged at step {len(losses)}")
             if progress >= reports / REPORTS:
-                self.clock.say(f"{name}: step {len(losses)}, loss {np.mean(jax.device_get(losses[-20:])):.3f}")
+                self.clock.log(f"{name}: step {len(losses)}, loss {np.mean(jax.device_get(losses[-20:])):.3f}")
                 reports += 1
-        self.clock.say(f"{name}: ended at step {len(losses)}, loss {np.mean(jax.device_get(losses[-20:])):.3f}")
+        self.clock.log(f"{name}: ended at step {len(losses)}, loss {np.mean(jax.device_get(losses[-20:])):.3f}")
         return state
 
     def _time_share(self, name: str) -> float:
-        """Of the time that is left, so that a phase that is early or late moves the later ones evenly."""
+        """Returns a phase's share of the remaining time, so that all later phases absorb a delay in proportion."""
         total = sum(self.shares.values())
         return self.shares.pop(name) / total
 
@@ -167,4 +171,4 @@ class Family:
 
 
 def _is_source(width: int) -> np.ndarray:
-    return np.arange(width) // RUN % 2 == 0
+    return np.arange(width) // SEGMENT_TOKENS % 2 == 0

@@ -16,7 +16,8 @@ TRAINING_DEPTHS = {"eagle3": 4, "dflash": 7}
 PEAK_RATES = {"target": 2e-3, "draft": 4e-3, "eagle3": 3e-3, "dflash": 2e-3}
 TIME_SHARES = {"target": 28, "draft": 8, "texts": 12, "eagle3": 32, "dflash": 26}
 
-RUN = 64  # the heads' texts alternate between this many tokens of source and of the target's own
+# The heads' training texts alternate between this many tokens of source and this many of the target's output.
+SEGMENT_TOKENS = 64
 PROMPT_TOKENS, ANSWER_TOKENS = 64, 32
 
 
@@ -24,12 +25,12 @@ PROMPT_TOKENS, ANSWER_TOKENS = 64, 32
 class Recipe:
     target: ModelConfig
     draft: ModelConfig
-    file_stride: int  # a rehearsal reads only some of the files
+    file_stride: int  # Only every nth source file is read, which shortens a trial run.
     steps: dict[str, int]
-    model_batch: tuple[int, int]  # rows and width
+    model_batch: tuple[int, int]  # A batch's shape is (rows, width).
     head_batch: tuple[int, int]
-    text_rows: int  # written at once
-    candidates: int  # held-out prompts, before those whose answers repeat are dropped
+    text_rows: int  # This many of the heads' training texts are generated at once.
+    candidates: int  # This many held-out prompts are answered, and the least repetitive `held_out` of them are kept.
     held_out: int
 
     def head(self, name: str) -> HeadConfig:

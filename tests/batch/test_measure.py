@@ -1,4 +1,4 @@
-"""The maintainers' measuring script still fits the job."""
+"""benchmarks/batch_job.py uses the batch job's internals, so this checks that it still runs."""
 
 import re
 import subprocess
@@ -17,7 +17,7 @@ from tests.batch.conftest import ROOT
         ("scale --rows 30", r"30 rows: \d{3,4} MiB"),
     ],
 )
-def test_it_measures_a_model_without_weights(importable_checkout, tiny_model, arguments, figure):
+def test_the_benchmark_runs_with_random_weights(importable_checkout, tiny_model, arguments, figure):
     engine = ["--model", tiny_model, "--load-format", "dummy", "--skip-tokenizer-init", "--max-num-seqs", "2"]
     command = [sys.executable, ROOT / "benchmarks" / "batch_job.py", *arguments.split(), *engine]
     assert re.search(figure, subprocess.check_output(command, text=True))

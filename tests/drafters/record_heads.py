@@ -1,4 +1,4 @@
-"""Records the fixtures that hold our heads to the `speculators` package, and checks that it reads what we export.
+"""Records reference logits for heads with the `speculators` package, and checks that it reads jaxspec's exports.
 
 Run it from the repository's root, in an environment with speculators (0.9.0 when last run), and name the interpreter
 of one with jaxspec:
@@ -25,7 +25,7 @@ ROOT = Path(__file__).resolve().parents[2]
 HEADS, PICKLE = ROOT / "tests/drafters/fixtures", ROOT / "tests/loading/fixtures"
 
 VOCAB, HIDDEN, LENGTH, DEPTH = 48, 16, 24, 4
-ANCHORS = [1, 9, 18]  # the positions of the last known token
+ANCHORS = [1, 9, 18]  # Drafting starts after the tokens at these positions.
 SHAPE = {
     "vocab_size": VOCAB,
     "hidden_size": HIDDEN,
@@ -44,29 +44,29 @@ LLAMA3 = {
     "original_max_position_embeddings": 32,
 }
 WINDOW = {"sliding_window": 6, "use_sliding_window": True}
-MIXED = WINDOW | {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
-REDUCED, BLOCK = {"draft_vocab_size": 20}, {"mask_token_id": 7, "target_layer_ids": [1, 4]}
-# The kind of head, its layers' family and config, and its trainer's options.
+SLIDING_THEN_FULL = WINDOW | {"num_hidden_layers": 2, "layer_types": ["sliding_attention", "full_attention"]}
+SMALL_VOCABULARY, BLOCK = {"draft_vocab_size": 20}, {"mask_token_id": 7, "target_layer_ids": [1, 4]}
+# Each case is the method, the layers' model type, the layers' config, and the trainer's options.
 CASES: dict[str, tuple[str, str, dict[str, Any], dict[str, Any]]] = {
-    "eagle3": ("eagle3", "llama", {}, REDUCED),
+    "eagle3": ("eagle3", "llama", {}, SMALL_VOCABULARY),
     "eagle3-norms": (
         "eagle3",
         "llama",
         {"rope_parameters": LLAMA3, "attention_bias": True},
-        REDUCED | {"norm_before_residual": True, "norm_before_fc": True, "norm_output": True},
+        SMALL_VOCABULARY | {"norm_before_residual": True, "norm_before_fc": True, "norm_output": True},
     ),
     "eagle3-fc-norm": ("eagle3", "qwen3", {"num_hidden_layers": 2}, {"fc_norm": True, "target_layer_ids": [0, 5]}),
     "eagle3-sliding": ("eagle3", "llama", WINDOW | {"layer_types": ["sliding_attention"]}, {}),
-    "dflash": ("dflash", "qwen3", {"num_hidden_layers": 2}, BLOCK | REDUCED | {"block_size": DEPTH + 1}),
-    "dflash-sliding": ("dflash", "llama", MIXED, BLOCK | {"block_size": DEPTH + 1}),
+    "dflash": ("dflash", "qwen3", {"num_hidden_layers": 2}, BLOCK | SMALL_VOCABULARY | {"block_size": DEPTH + 1}),
+    "dflash-sliding": ("dflash", "llama", SLIDING_THEN_FULL, BLOCK | {"block_size": DEPTH + 1}),
     "dspark": (
         "dspark",
         "qwen3",
-        MIXED,
-        BLOCK | REDUCED | {"block_size": DEPTH, "markov_rank": 4, "sliding_window_non_causal": True},
+        SLIDING_THEN_FULL,
+        BLOCK | SMALL_VOCABULARY | {"block_size": DEPTH, "markov_rank": 4, "sliding_window_non_causal": True},
     ),
 }
-EXPORT = """
+EXPORT_SCRIPT = """
 import sys
 from pathlib import Path
 from jaxspec.config import SpeculativeConfig
@@ -106,7 +106,7 @@ def write_head(folder: Path, method: str, family: str, layer: dict[str, Any], op
 
 @torch.no_grad()
 def draft_logits(folder: Path, tokens: torch.Tensor, features: torch.Tensor) -> np.ndarray:
-    """For each anchor, the logits of the next tokens when the drafts before them are the true ones."""
+    """Returns the draft logits after each anchor, with the true tokens fed back in place of the drafts."""
     config = SpeculatorModel.config_class.from_pretrained(folder)
     config.transformer_layer_config._attn_implementation = "eager"
     head = SpeculatorModel.from_pretrained(folder, config=config).eval()
@@ -114,12 +114,12 @@ def draft_logits(folder: Path, tokens: torch.Tensor, features: torch.Tensor) -> 
     if config.speculators_model_type == "eagle3":
         steps: list[torch.Tensor] = []
         head.lm_head.register_forward_hook(lambda _, __, logits: steps.append(logits[0, anchors - 1]))
-        # After the first draft the trainer holds a window still, where an engine moves it on.
+        # The trainer does not advance a sliding window between drafts and an engine does, so only the first agrees.
         depth = 1 if head.uses_sliding_window_attn else DEPTH
         head(features[:, :-1], tokens[:, 1:], torch.zeros_like(tokens[:, 1:]), ttt_steps=depth)
         return torch.stack(steps, dim=1).numpy()
 
-    # A block head hands its logits only to its loss.
+    # A block head does not return its logits, so they are taken from the arguments of its loss function.
     with mock.patch(f"{type(head).__module__}.compute_metrics", return_value=(0, {})) as loss:
         is_anchor = torch.isin(torch.arange(LENGTH), anchors)[None]
         head(features, tokens, is_anchor, features[..., :HIDDEN], torch.zeros_like(tokens), max_anchors=len(anchors))
@@ -127,7 +127,7 @@ def draft_logits(folder: Path, tokens: torch.Tensor, features: torch.Tensor) -> 
 
 
 def record_pickle() -> None:
-    """A file from torch itself, with every allowed dtype and with views of one storage."""
+    """Saves a file with torch that has every allowed dtype, and several views of one storage."""
     tensors, shared = torch.nn.Linear(3, 2).state_dict(), torch.randn(6, 8).half()
     tensors.update(rows=shared[2:5], transposed=shared.T, strided=shared[1::2, 3::2], scalar=shared[5, 7])
     tensors.update(brain=shared.bfloat16(), d2t=torch.arange(5) << 40, t2d=shared[0] > 0, empty=shared[:0])
@@ -154,7 +154,7 @@ def main(jaxspec_python: Path) -> None:
 
     exportable = [name for name in CASES if name != "dspark"]
     folders = [path for name in exportable for path in (HEADS / name, Path(name).absolute())]
-    subprocess.run([jaxspec_python, "-c", EXPORT, Path("target").absolute(), *folders], cwd=ROOT, check=True)
+    subprocess.run([jaxspec_python, "-c", EXPORT_SCRIPT, Path("target").absolute(), *folders], cwd=ROOT, check=True)
     for name in exportable:
         np.testing.assert_array_equal(draft_logits(Path(name), tokens, features), expected[name])
         print(f"speculators reads our export of {name}, and gives the same logits")
@@ -162,5 +162,6 @@ def main(jaxspec_python: Path) -> None:
 
 if __name__ == "__main__":
     python = Path(sys.argv[1]).absolute()
-    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):  # so the heads name no absolute path
+    # The target is saved under a relative path, so that the heads' configs contain no absolute one.
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         main(python)

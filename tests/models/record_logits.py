@@ -1,6 +1,6 @@
 """Records the fixtures in tests/models/fixtures: tiny random checkpoints, with the logits that transformers gives.
 
-Needs torch and transformers 5, which the tests themselves do not: python tests/models/record_logits.py
+It needs torch and transformers 5, which the tests do not. Usage: python tests/models/record_logits.py
 """
 
 import json
@@ -24,7 +24,8 @@ SHAPE = {
     "max_position_embeddings": 256,
 }
 GROUPED = {"num_key_value_heads": 2}
-# Short original contexts and a low base put frequencies in every band of each scaling.
+# Each RoPE scaling treats low, middle and high frequencies differently. Short original contexts and a low base
+# make all three occur in a tiny model.
 LLAMA3 = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -35,7 +36,7 @@ LLAMA3 = {
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
 YARN_OPTIONS = {"mscale": 2.0, "mscale_all_dim": 0.5, "beta_fast": 6.0, "beta_slow": 2.0, "truncate": False}
 
-# These configs are stored as written here: with the older keys, and with gaps for the defaults to fill.
+# These configs are stored as written here: with the older keys, and without the keys that have defaults.
 OLD_KEYS: dict[str, dict[str, Any]] = {
     "llama2": {"model_type": "llama", "rope_scaling": None},
     "llama2-linear": {"model_type": "llama", "rope_scaling": {"type": "linear", "factor": 4.0}},
@@ -53,15 +54,15 @@ NEW_KEYS: dict[str, dict[str, Any]] = {
     "qwen3": {"model_type": "qwen3", "head_dim": 16, "tie_word_embeddings": True, **GROUPED},
     "qwen3-yarn": {"model_type": "qwen3", "head_dim": 16, "rope_scaling": YARN | {"attention_factor": 1.5}, **GROUPED},
 }
-STORED_DTYPES = {"llama2": torch.float16, "qwen2": torch.float32}  # the others are bfloat16
+STORED_DTYPES = {"llama2": torch.float16, "qwen2": torch.float32}  # The others are stored in bfloat16.
 
 
 def save_random_model(folder: Path, settings: dict[str, Any]) -> None:
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**json.loads(json.dumps(settings))))
     for name, weight in model.named_parameters():
-        # transformers starts norms at 1 and biases at 0, which would hide a mix-up.
-        spread = weight.shape[1] ** -0.5 if weight.ndim == 2 else 0.3
-        torch.nn.init.normal_(weight, mean=float(name.endswith("norm.weight")), std=spread)
+        # transformers starts norms at 1 and biases at 0, which would hide a loader that swaps or skips them.
+        deviation = weight.shape[1] ** -0.5 if weight.ndim == 2 else 0.3
+        torch.nn.init.normal_(weight, mean=float(name.endswith("norm.weight")), std=deviation)
     model.to(STORED_DTYPES.get(folder.name, torch.bfloat16))
     model.save_pretrained(folder, max_shard_size="12KB" if "sharded" in folder.name else "1GB")
     (folder / "generation_config.json").unlink()

@@ -1,4 +1,4 @@
-"""Compiles every program of a run in the background, from shapes alone, while the earlier phases go on."""
+"""Compiles every program of a run in the background, from shapes alone, while the earlier phases run."""
 
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -14,14 +14,14 @@ from jaxspec.training.examples import Examples
 from jaxspec.training.optimizer import TrainState
 from jaxspec.training.programs import count_right_drafts, train_step
 from jaxspec.training.target import tapped_states
-from tiny.language_model import model_step, write_greedily
+from tiny.language_model import generate_greedily, model_step
 from tiny.recipe import ANSWER_TOKENS, HEADS, PROMPT_TOKENS, TRAINING_DEPTHS, Recipe
 
 Shape = jax.ShapeDtypeStruct
 
 
 def compile_ahead(recipe: Recipe, phases: list[str]) -> dict[str, Future]:
-    """Tracing holds the GIL and XLA does not, so one thread traces in order of need, and the others compile."""
+    """Tracing holds the GIL and compiling does not, so one thread traces in the order of use and many compile."""
     tracer, compilers = ThreadPoolExecutor(1), ThreadPoolExecutor(16)
     programs: dict[str, Future] = {}
     for name, function, arguments in (program for phase in phases for program in _programs(recipe, phase)):
@@ -39,7 +39,7 @@ def _programs(recipe: Recipe, phase: str) -> Iterator[tuple[str, Any, tuple]]:
     rate, target = Shape((), jnp.float32), recipe.target
     if phase in ("target", "draft"):
         config, (rows, width) = recipe.config(phase), recipe.model_batch
-        yield phase, model_step, (config, _state(config), _integers(rows, width + 1), rate)
+        yield phase, model_step, (config, _state_shapes(config), _int32_shape(rows, width + 1), rate)
         return
 
     # Held-out figures are in float32, so that the engine reproduces them on any device.
@@ -48,35 +48,35 @@ def _programs(recipe: Recipe, phase: str) -> Iterator[tuple[str, Any, tuple]]:
         rows, width = recipe.candidates, PROMPT_TOKENS + ANSWER_TOKENS
     else:
         prefix, dtype, text_rows, (rows, width) = "", jnp.bfloat16, recipe.text_rows, recipe.head_batch
-    weights, tokens, taps = _weights(target, dtype), _integers(rows, width), recipe.head("eagle3").taps
-    yield f"{prefix}texts", write_greedily, (target, weights, _integers(text_rows, width), Shape((width,), bool))
+    weights, tokens, taps = _weight_shapes(target, dtype), _int32_shape(rows, width), recipe.head("eagle3").taps
+    yield f"{prefix}texts", generate_greedily, (target, weights, _int32_shape(text_rows, width), Shape((width,), bool))
     yield f"{prefix}states", tapped_states, (target, taps, weights, tokens, tokens)
 
     batch = Examples(*[tokens] * 4), Shape((rows, width, (len(taps) + 1) * target.hidden_size), dtype)
     for name in HEADS:
         head = recipe.head(name)
-        inputs = _frozen(head, dtype), *batch
+        inputs = _frozen_shapes(head, dtype), *batch
         if phase == "held_out":
-            arguments = _weights(head, dtype), *inputs, _integers(rows, ANSWER_TOKENS)
+            arguments = _weight_shapes(head, dtype), *inputs, _int32_shape(rows, ANSWER_TOKENS)
             yield f"{prefix}{name}", count_right_drafts, (head, HEADS[name].num_drafts, *arguments)
         elif phase == name:
-            anchors = _integers(rows, num_anchors(head, width))
-            yield name, train_step, (head, TRAINING_DEPTHS[name], _state(head), *inputs, anchors, rate)
+            anchors = _int32_shape(rows, num_anchors(head, width))
+            yield name, train_step, (head, TRAINING_DEPTHS[name], _state_shapes(head), *inputs, anchors, rate)
 
 
-def _integers(*shape: int) -> Shape:
+def _int32_shape(*shape: int) -> Shape:
     return Shape(shape, jnp.int32)
 
 
-def _weights(config: ModelConfig, dtype: DTypeLike) -> dict[str, Shape]:
+def _weight_shapes(config: ModelConfig, dtype: DTypeLike) -> dict[str, Shape]:
     return {name: Shape(shape, dtype) for name, shape in config.weight_shapes().items() if name != "token_ids"}
 
 
-def _state(config: ModelConfig) -> TrainState:
-    return TrainState(_integers(), *[_weights(config, jnp.float32)] * 3)
+def _state_shapes(config: ModelConfig) -> TrainState:
+    return TrainState(_int32_shape(), *[_weight_shapes(config, jnp.float32)] * 3)
 
 
-def _frozen(head: HeadConfig, dtype: DTypeLike) -> dict[str, Shape]:
+def _frozen_shapes(head: HeadConfig, dtype: DTypeLike) -> dict[str, Shape]:
     rows = {"embed.weight": head.vocab_size, "head.weight": head.draft_vocab_size or head.vocab_size}
-    ids = {"token_ids": _integers(head.draft_vocab_size)} if head.draft_vocab_size else {}
+    ids = {"token_ids": _int32_shape(head.draft_vocab_size)} if head.draft_vocab_size else {}
     return {name: Shape((count, head.hidden_size), dtype) for name, count in rows.items()} | ids
