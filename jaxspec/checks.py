@@ -7,6 +7,10 @@ import reprlib
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NoReturn
 
+# Maps each unsupported option to the values at which it asks for nothing.
+OffValues = Mapping[str, tuple[Any, ...]]
+ANY_VALUE = (object(),)
+
 
 class _Brief(reprlib.Repr):
     def repr_int(self, x: int, level: int) -> str:
@@ -80,12 +84,19 @@ def token_ids(field: str, value: Any, *, vocab_size: float = math.inf, most: flo
     return [integer(f"each id in {field}", token, 0, vocab_size - 1) for token in ids]
 
 
-def without_defaults(given: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
-    """Drops options of vLLM's that only ask for what happens anyway. At any other value they stay, to be refused."""
-    neutral = {
-        name for name, value in defaults.items() if type(given.get(name)) is type(value) and given.get(name) == value
-    }
-    return {name: value for name, value in given.items() if name not in neutral}
+def supported_options(
+    owner: str, given: Mapping[str, Any], supported: Collection[str], off_values: OffValues
+) -> dict[str, Any]:
+    """Returns the supported options. Any other is refused, unless `off_values` says that its value asks for nothing."""
+    for name, value in given.items():
+        if name in supported or name not in off_values or (allowed := off_values[name]) is ANY_VALUE:
+            continue
+        is_empty = value is None or (isinstance(value, list | tuple | dict) and not value)
+        if not is_empty and not (isinstance(plain(value), str | int | float) and value in allowed):
+            choices = "".join(f" or {choice!r}" for choice in allowed)
+            raise ValueError(f"{owner} does not support {name!r}; it must be None{choices}, not {_brief(value)}")
+    known_names(owner, [name for name in given if name not in off_values], supported)
+    return {name: value for name, value in given.items() if name in supported}
 
 
 def known_names(owner: str, given: Iterable[Any], known: Collection[str]) -> None:

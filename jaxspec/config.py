@@ -7,12 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from jaxspec import checks
+from jaxspec import checks, vllm_options
 
 MAX_DEPTH = 32
 METHODS = ("ngram", "draft_model", "eagle", "eagle3", "dflash", "dspark")
 DTYPES = {"auto": "auto", "float32": "float32", "float": "float32", "bfloat16": "bfloat16"}
-OPTIONS_WITHOUT_EFFECT = ("trust_remote_code", "enforce_eager", "disable_log_stats")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,8 +37,8 @@ class SpeculativeConfig:
     def from_dict(cls, options: Any) -> Self:
         if not isinstance(options, Mapping):
             checks.refuse("speculative_config", "a dict or None", options)
-        options = dict(options)
-        checks.known_names("speculative_config", options, [field.name for field in dataclasses.fields(cls)])
+        names = [field.name for field in dataclasses.fields(cls)]
+        options = checks.supported_options("speculative_config", options, names, vllm_options.SPECULATIVE)
         if options.get("model") in ("ngram", "[ngram]"):
             options = options | {"model": None, "method": options.get("method") or "ngram"}
         elif options.get("model") is not None:
@@ -141,13 +140,11 @@ class EngineConfig:
     @classmethod
     def from_options(cls, **options: Any) -> Self:
         """From `LLM`'s keyword arguments, where None means the default."""
-        known = [*(field.name for field in dataclasses.fields(cls)), *OPTIONS_WITHOUT_EFFECT]
-        options = checks.without_defaults(
-            options, {"enable_chunked_prefill": True, "max_model_len": -1, "swap_space": 0}
-        )
-        checks.known_names("LLM", options, known)
+        names = [field.name for field in dataclasses.fields(cls)]
+        options = checks.supported_options("LLM", options, names, vllm_options.ENGINE)
         given = {name: value for name, value in options.items() if value is not None}
-        given = {name: value for name, value in given.items() if name not in OPTIONS_WITHOUT_EFFECT}
+        if isinstance(given.get("max_model_len"), int) and given["max_model_len"] == -1:  # vLLM's value for "automatic"
+            del given["max_model_len"]
         given["model"] = _name_or_path("model", given.get("model"))
         if "tokenizer" in given:
             given["tokenizer"] = _name_or_path("tokenizer", given["tokenizer"])

@@ -3,14 +3,15 @@
 import functools
 import hashlib
 import itertools
-import logging
 import math
 import random
 from collections.abc import Generator, Iterable, Mapping, Sized
 from queue import SimpleQueue
 from typing import Any, Self
 
-from jaxspec import checks
+import numpy as np
+
+from jaxspec import checks, vllm_options
 from jaxspec.config import EngineConfig
 from jaxspec.engine.build import build_engine
 from jaxspec.engine.plans import MAX_STOP_IDS
@@ -24,8 +25,7 @@ from jaxspec.loading.hub import fetch_tokenizer_folder
 from jaxspec.sampling_params import SamplingParams
 from jaxspec.text.detokenizer import Detokenizer
 from jaxspec.text.tokenizer import Tokenizer
-
-logger = logging.getLogger("jaxspec")
+from jaxspec.usage_warnings import UsageWarnings
 
 Prompt = str | Mapping[str, Any] | list[int]
 
@@ -48,6 +48,9 @@ class Frontend:
         self._end_ids = frozenset(token for token in end_ids if token is not None)
         self._seeds = random.Random(None if config.seed is None else hex(config.seed))  # for requests without one
         self._ids = itertools.count()
+        is_synthetic = speculative is not None and speculative.rejection_sample_method == "synthetic"
+        is_real_run = not is_synthetic and config.load_format != "dummy"
+        self._warnings = UsageWarnings(draft.name if draft and is_real_run else None)
         self._engine: Engine | None = build_engine(config, target, draft)
 
     @property
@@ -81,6 +84,7 @@ class Frontend:
         stop_ids = frozenset(params.stop_token_ids or ()) if params.ignore_eos else barred_ids
         prediction = self._encode_prediction(params.prediction)[:limit]
         tokenizer = self.tokenizer if params.stop else self._tokenizer if params.detokenize else None
+        self._warnings.check_seed(tokens, params)
         seed = self._seeds.getrandbits(128) if params.seed is None else params.seed
         requests, speculative = [], self.config.speculative_config
         for index in range(params.n):
@@ -133,12 +137,13 @@ class Frontend:
                 generation = unfinished.pop(update.request)
                 generation.apply(update)
                 if generation.all_finished:
+                    self._warnings.check_acceptance(engine.loop.counters)
                     yield generation
         finally:
             engine.abort(unfinished)
 
     def stream(self, generation: Generation) -> Stream:
-        return Stream(self.engine, generation)
+        return Stream(self.engine, generation, functools.partial(self._warnings.check_acceptance, self.counters))
 
     def close(self) -> None:
         engine, self._engine = self._engine, None
@@ -152,17 +157,16 @@ class Frontend:
         self.close()
 
     def _read_prompt(self, prompt: Prompt) -> tuple[str | None, list[int]]:
-        fields = {"prompt": prompt} if isinstance(prompt, str) else prompt
-        if isinstance(prompt, list):
+        fields: Any = {"prompt": prompt} if isinstance(prompt, str) else prompt
+        if isinstance(prompt, list | tuple | np.ndarray):
             fields = {"prompt_token_ids": prompt}
         if not isinstance(fields, Mapping) or not fields:
             checks.refuse("a prompt", "a string, a list of ids, or a dict with 'prompt' or 'prompt_token_ids'", prompt)
-        checks.known_names("a prompt", fields, ("prompt", "prompt_token_ids"))
+        fields = checks.supported_options("a prompt", fields, ("prompt", "prompt_token_ids"), vllm_options.PROMPT)
         if "prompt_token_ids" not in fields:
-            text = checks.text("prompt", fields["prompt"])
-            return text, checks.token_ids(
-                "the encoded prompt", self.tokenizer.encode_prompt(text), vocab_size=self.vocab_size
-            )
+            text = checks.text("prompt", fields.get("prompt"))
+            tokens = self.tokenizer.encode_prompt(text)
+            return text, checks.token_ids("the encoded prompt", tokens, vocab_size=self.vocab_size)
         tokens = checks.token_ids("prompt_token_ids", fields["prompt_token_ids"], vocab_size=self.vocab_size)
         return None if fields.get("prompt") is None else checks.text("prompt", fields["prompt"]), tokens
 
@@ -181,7 +185,7 @@ class Frontend:
     def _encode_prediction(self, prediction: str | None) -> list[int]:
         speculative = self.config.speculative_config
         if prediction and (speculative is None or speculative.method != "ngram"):
-            _warn_of_unused_prediction()
+            self._warnings.warn_of_unused_prediction()
         elif prediction:
             tokens = self.tokenizer.encode(prediction, add_special_tokens=False)
             return [token for token in tokens if token < self.vocab_size]
@@ -201,8 +205,3 @@ def _check_same_tokens(target: Checkpoint, draft: Checkpoint, tokenizer: Tokeniz
 def _noise_key(seed: int, sample: int) -> int:
     """Hashing lets a seed be of any size or sign, with every bit of it counting."""
     return int.from_bytes(hashlib.sha256(f"{seed:x} {sample}".encode()).digest()[:8])
-
-
-@functools.cache
-def _warn_of_unused_prediction() -> None:
-    logger.warning("a prediction speeds up only the 'ngram' drafter; it has no effect here")

@@ -1,6 +1,6 @@
 """Builds the outputs that users see from the engine's updates for one prompt."""
 
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from itertools import zip_longest
 from queue import SimpleQueue
 from typing import Any, NoReturn
@@ -84,7 +84,7 @@ class Generation:
 
     def _logprobs(self, positions: Iterable[Scores]) -> list[dict[int, Logprob]]:
         def decoded(token: int) -> str | None:
-            return None if self._tokenizer is None else self._tokenizer.decode([token])
+            return None if self._tokenizer is None else self._tokenizer.token_text(token)
 
         return [{token: Logprob(*score, decoded(token)) for token, score in scores.items()} for scores in positions]
 
@@ -95,8 +95,8 @@ class Stream(Generator[RequestOutput, None, None]):
     It is a class because Python cannot close a generator function while another thread waits inside it.
     """
 
-    def __init__(self, engine: Engine, generation: Generation) -> None:
-        self._engine, self._generation = engine, generation
+    def __init__(self, engine: Engine, generation: Generation, on_output: Callable[[], None]) -> None:
+        self._engine, self._generation, self._on_output = engine, generation, on_output
         self._updates: SimpleQueue[Update | BaseException | None] = SimpleQueue()  # None wakes a waiting reader.
         self._started = self._closed = False
 
@@ -112,6 +112,7 @@ class Stream(Generator[RequestOutput, None, None]):
                 raise StopIteration
             if isinstance(update, BaseException):
                 raise update
+            self._on_output()
             return self._generation.apply(update)
         except BaseException:
             self.close()

@@ -1,5 +1,6 @@
 """The Python interface. A vLLM offline script runs after changing its import."""
 
+import numbers
 import os
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
@@ -8,7 +9,7 @@ from typing import Any, Self
 from rich.console import Console
 from rich.progress import Progress
 
-from jaxspec import checks
+from jaxspec import checks, vllm_options
 from jaxspec.config import EngineConfig
 from jaxspec.frontend import Frontend, Prompt
 from jaxspec.generation import Generation
@@ -35,10 +36,8 @@ class LLM:
         **others: Any,
     ) -> list[RequestOutput]:
         """Completes each prompt, and returns the outputs in the same order. One bad prompt starts none of them."""
-        others = checks.without_defaults(others, {"lora_request": None})
-        checks.known_names("generate", others, ("prompts", "sampling_params", "use_tqdm"))
-        listed = [prompts] if isinstance(prompts, str | Mapping) else checks.items("prompts", prompts, "prompts")
-        pairs = _pair_up(listed, sampling_params)
+        checks.supported_options("generate", others, ("prompts", "sampling_params", "use_tqdm"), vllm_options.GENERATE)
+        pairs = _pair_up(_list_prompts(prompts), sampling_params)
         return self._run([self._frontend.prepare(prompt, params) for prompt, params in pairs], use_tqdm)
 
     def chat(
@@ -52,10 +51,8 @@ class LLM:
         **template_options: Any,
     ) -> list[RequestOutput]:
         """Answers one conversation or many. Also takes `add_generation_prompt`, `continue_final_message`, `tools`."""
-        defaults = {"lora_request": None, "chat_template_content_format": "auto"}
-        template_options = checks.without_defaults(template_options, defaults)
         known = ("chat_template", "chat_template_kwargs", "add_generation_prompt", "continue_final_message", "tools")
-        checks.known_names("chat", template_options, known)
+        template_options = checks.supported_options("chat", template_options, known, vllm_options.CHAT)
         if not isinstance(chat_template_kwargs, Mapping | None):
             checks.refuse("chat_template_kwargs", "a dict", chat_template_kwargs)
         template = {"chat_template": chat_template, **template_options, **(chat_template_kwargs or {})}
@@ -118,6 +115,13 @@ class LLM:
                 outputs[generation] = generation.output()
                 progress.advance(task)
         return [outputs[generation] for generation in generations]
+
+
+def _list_prompts(prompts: Any) -> list[Any]:
+    if isinstance(prompts, str | Mapping):
+        return [prompts]
+    listed = checks.items("prompts", prompts, "prompts")
+    return [listed] if listed and isinstance(listed[0], numbers.Integral) else listed
 
 
 def _pair_up(prompts: list[Any], params: ParamsForAll) -> list[tuple[Any, SamplingParams]]:

@@ -1,12 +1,12 @@
 """Per-request options, with vLLM's names and meanings."""
 
-import dataclasses
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
-from jaxspec import checks
+from jaxspec import checks, vllm_options
 
 # The widths of a slot's arrays on the device.
 MAX_LOGPROBS = 20
@@ -16,7 +16,23 @@ MAX_LISTED_TOKENS = 1024  # in logit_bias, and in allowed_token_ids
 MAX_SAMPLES = 16384
 GREEDY_BELOW = 1e-5
 
+T = TypeVar("T")
 
+
+def _check_option_names(cls: type[T]) -> type[T]:
+    """Makes a dataclass refuse unknown options with a ValueError, and drop vLLM's options that ask for nothing."""
+    init, names = cls.__init__, list(cls.__annotations__)
+
+    @functools.wraps(init)
+    def checked_init(self: T, **options: Any) -> None:
+        off_values = {**vllm_options.SAMPLING, "best_of": (options.get("n", 1),)}
+        init(self, **checks.supported_options(cls.__name__, options, names, off_values))
+
+    cls.__init__ = checked_init  # type: ignore[method-assign, assignment]
+    return cls
+
+
+@_check_option_names
 @dataclass(kw_only=True)
 class SamplingParams:
     """How to choose tokens and when to stop. `docs/api.md` describes each field."""
@@ -44,16 +60,11 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     prediction: str | None = None
 
-    def __new__(cls, **options: Any) -> Self:
-        checks.known_names("SamplingParams", options, [field.name for field in dataclasses.fields(cls)])
-        return super().__new__(cls)
-
     def __post_init__(self) -> None:
         for flag in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "detokenize"):
             setattr(self, flag, checks.boolean(flag, getattr(self, flag)))
         for count in ("logprobs", "prompt_logprobs"):
-            if getattr(self, count) is not None:
-                setattr(self, count, checks.integer(count, getattr(self, count), 0, MAX_LOGPROBS))
+            setattr(self, count, _check_num_logprobs(count, getattr(self, count)))
         if self.prediction is not None:
             checks.text("prediction", self.prediction)
         self._check_randomness()
@@ -104,6 +115,12 @@ class SamplingParams:
             checks.refuse("stop", "free of empty strings", self.stop)
         if self.stop and not self.detokenize:
             checks.refuse("detokenize", "True when there are stop strings", self.detokenize)
+
+
+def _check_num_logprobs(field: str, value: Any) -> int | None:
+    if isinstance(checks.plain(value), bool):  # vLLM reads True as 1.
+        return 1 if value else None
+    return None if value is None else checks.integer(field, value, 0, MAX_LOGPROBS)
 
 
 def _read_key(key: Any) -> Any:

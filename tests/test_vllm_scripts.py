@@ -1,9 +1,11 @@
 """Idioms from vLLM's offline scripts."""
 
 import jax
+import numpy as np
 import pytest
 
 from jaxspec import LLM, Counter, SamplingParams, TokensPrompt, Vector
+from jaxspec.config import EngineConfig
 from tests.engine.harness import SIZES
 from tests.tiny import EOS
 
@@ -36,6 +38,82 @@ def test_an_option_is_refused_unless_it_asks_for_the_default(llm, tiny_model):
         LLM(tiny_model, enable_chunked_prefill=False)
     with pytest.raises(ValueError, match="prompt_token_ids"):
         llm.generate(prompt_token_ids=[[1]])
+
+
+@pytest.mark.parametrize("container", [list, tuple, np.array])
+def test_a_flat_list_of_ids_is_one_prompt(llm, container):
+    ids = container([5, 6, 7])
+    outputs = [*llm.generate(ids, GREEDY), *llm.generate([ids, ids], GREEDY), next(llm.stream(ids, GREEDY))]
+    assert [output.prompt_token_ids for output in outputs] == [[5, 6, 7]] * 4
+
+
+@pytest.mark.parametrize("field", ["logprobs", "prompt_logprobs"])
+def test_a_boolean_turns_logprobs_on_or_off(field):
+    assert [repr(getattr(SamplingParams(**{field: value}), field)) for value in (True, False)] == ["1", "None"]
+
+
+def engine_config(**options):
+    return EngineConfig.from_options(model="target", **options)
+
+
+def drafter_config(**options):
+    return engine_config(speculative_config={"model": "draft", **options})
+
+
+def three_samples(**options):
+    return SamplingParams(n=3, **options)
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "off", "on"),
+    [
+        (engine_config, "tokenizer_mode", "auto", "slow"),
+        (engine_config, "kv_cache_dtype", "auto", "fp8"),
+        (engine_config, "enable_lora", False, True),
+        (engine_config, "pipeline_parallel_size", np.int64(1), 2),
+        (engine_config, "cpu_offload_gb", 0.0, 0.5),
+        (engine_config, "hf_overrides", {}, {"rope_theta": 5}),
+        (engine_config, "max_model_len", -1, -2),
+        (drafter_config, "parallel_drafting", False, True),
+        (drafter_config, "quantization", None, "fp8"),
+        (three_samples, "structured_outputs", None, {"regex": "a"}),
+        (three_samples, "bad_words", [], ["a"]),
+        (three_samples, "best_of", 3, 4),
+    ],
+)
+def test_an_unsupported_option_is_accepted_only_when_it_is_off(make, name, off, on):
+    assert make(**{name: off}) == make(**{name: None}) == make()
+    with pytest.raises(ValueError, match=name):
+        make(**{name: on})
+
+
+def test_options_that_cannot_change_a_result_are_accepted():
+    assert drafter_config(max_model_len=128, enforce_eager=True) == drafter_config()
+    assert engine_config(enforce_eager=True, disable_custom_all_reduce=True) == engine_config()
+
+
+def test_the_options_of_a_call_or_a_prompt_are_accepted_only_when_they_are_off(llm):
+    calls = {
+        "priority": lambda value: llm.generate("a", GREEDY, priority=value),
+        "tokenization_kwargs": lambda value: llm.chat(HELLO, GREEDY, tokenization_kwargs=value),
+        "multi_modal_data": lambda value: llm.generate({"prompt": "a", "multi_modal_data": value}, GREEDY),
+    }
+    for name, call in calls.items():
+        assert call(None)[0].finished
+        with pytest.raises(ValueError, match=name):
+            call([1])
+
+
+def test_a_template_variable_may_share_its_name_with_an_argument(llm):
+    variables = {"params": "a", "streams": "b", "tokenize": "c"}
+    template = "{{ params }}{{ streams }}{{ tokenize }}{{ messages[0].content }}"
+    assert llm.chat(HELLO, GREEDY, chat_template=template, chat_template_kwargs=variables)[0].prompt == "abcHello"
+
+
+def test_the_logprobs_of_partial_characters_have_distinct_texts(llm):
+    (output,) = llm.generate("é", SamplingParams(max_tokens=1, prompt_logprobs=0))
+    token = output.prompt_token_ids[-1]
+    assert output.prompt_logprobs[-1][token].decoded_token == r"\xa9"
 
 
 @pytest.mark.filterwarnings("error::FutureWarning")

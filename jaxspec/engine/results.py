@@ -21,6 +21,8 @@ class Counters:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
+    rounds_with_drafts: int = 0
+    rounds_with_accepted: int = 0
     speculation: SpeculativeMetrics = field(default_factory=SpeculativeMetrics)
 
     @property
@@ -71,6 +73,8 @@ class Results:
                         _count_round(metrics, max_depth, accepted if cut_short else len(drafts), accepted)
                 if not request.finished:
                     self.accepted.append(accepted)
+                    self.counters.rounds_with_accepted += accepted > 0
+                    self.counters.rounds_with_drafts += bool(drafts)
                 self.scheduler.confirm_decode(lease, batch.depth, drafted=bool(drafts))
 
     def _extend(self, request: Request, row: int) -> int:

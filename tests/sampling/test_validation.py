@@ -14,6 +14,7 @@ from tests.tiny import EOS, VOCAB, write_model
 HUGE = 10**5000  # too long for Python to print
 NOT_NUMBERS = [math.nan, math.inf, -math.inf, np.float32("nan"), np.float16("inf"), "1", True, [1], [HUGE], 1j]
 NOT_INTEGERS = [*NOT_NUMBERS, 1.0]
+NOT_COUNTS = [value for value in NOT_INTEGERS if value is not True]  # As in vLLM, logprobs=True means 1.
 NOT_IDS = [5, "5", b"5", [-1], [1.0], [True], [None], [[1]], np.array(5), np.zeros((2, 2), int), range(2000)]
 BAD = {
     "n": [*NOT_INTEGERS, None, 0, HUGE],
@@ -31,12 +32,15 @@ BAD = {
     "max_tokens": [*NOT_INTEGERS, 0],
     "stop": ["", ["a", ""], 5, [5], b"a", "\ud800"],
     "stop_token_ids": NOT_IDS,
-    "logprobs": [*NOT_INTEGERS, -1, 21],
-    "prompt_logprobs": [*NOT_INTEGERS, -1, 21],
+    "logprobs": [*NOT_COUNTS, -1, 21],
+    "prompt_logprobs": [*NOT_COUNTS, -1, 21],
     "prediction": [5, ["a"], {"content": "a"}, "\ud800"],
     **{flag: [None, 1, "no"] for flag in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens")},
     "detokenize": [None, 0],
     "bad_words": [["a"]],
+    "best_of": [2, np.ones(2)],
+    "structured_outputs": [{"json_object": True}, object()],
+    "spaces_between_special_tokens": [False],
     "temprature": [0.5],
 }
 
