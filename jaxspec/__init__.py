@@ -16,7 +16,7 @@ class TokensPrompt(TypedDict):
 
 
 def __getattr__(name: str) -> Any:
-    # Importing JAX takes a second, which `jaxspec --help` and the scheduler's tests should not pay.
+    # `LLM` is imported on first use, because it imports JAX, which would add a second to `jaxspec --help`.
     if name == "LLM":
         from jaxspec.llm import LLM
 

@@ -12,34 +12,39 @@ OffValues = Mapping[str, tuple[Any, ...]]
 ANY_VALUE = (object(),)
 
 
-class _Brief(reprlib.Repr):
+class _ShortRepr(reprlib.Repr):
     def repr_int(self, x: int, level: int) -> str:
-        return "a huge integer" if x.bit_length() > 256 else super().repr_int(x, level)  # Python may not print it
+        # Python refuses to convert an integer with thousands of digits to a string.
+        return "a huge integer" if x.bit_length() > 256 else super().repr_int(x, level)
 
 
-_repr = _Brief()
+_repr = _ShortRepr()
 _repr.maxstring = 80  # The default of 30 cuts the names of architectures in the middle.
-_brief = _repr.repr
+_short_repr = _repr.repr
 
 
 def refuse(field: str, allowed: str, value: object) -> NoReturn:
-    raise ValueError(f"{field} must be {allowed}, not {_brief(value)}")
+    raise ValueError(f"{field} must be {allowed}, not {_short_repr(value)}")
 
 
 def plain(value: Any) -> Any:
-    """A NumPy scalar as the Python value that it stands for."""
+    """Converts a NumPy scalar to a Python value, and returns anything else unchanged."""
     return value.item() if getattr(value, "ndim", None) == 0 else value
 
 
 def integer(field: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
         at_least = f" of at least {low}" if low > -math.inf else ""
-        refuse(field, f"an integer from {low} to {_brief(high)}" if high < math.inf else f"an integer{at_least}", value)
+        refuse(
+            field,
+            f"an integer from {low} to {_short_repr(high)}" if high < math.inf else f"an integer{at_least}",
+            value,
+        )
     return int(value)
 
 
 def number(field: str, value: Any, low: float, high: float, *, exclude_low: bool = False) -> float:
-    value = plain(value)  # NumPy would round the bounds to the value's own precision
+    value = plain(value)  # A comparison in NumPy would round the bounds to the value's own precision.
     is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not (is_real and low <= value <= high) or (exclude_low and value == low):
         refuse(field, f"a number {f'above {low:g} and up' if exclude_low else f'from {low:g}'} to {high:g}", value)
@@ -94,13 +99,13 @@ def supported_options(
         is_empty = value is None or (isinstance(value, list | tuple | dict) and not value)
         if not is_empty and not (isinstance(plain(value), str | int | float) and value in allowed):
             choices = "".join(f" or {choice!r}" for choice in allowed)
-            raise ValueError(f"{owner} does not support {name!r}; it must be None{choices}, not {_brief(value)}")
+            raise ValueError(f"{owner} does not support {name!r}; it must be None{choices}, not {_short_repr(value)}")
     known_names(owner, [name for name in given if name not in off_values], supported)
     return {name: value for name, value in given.items() if name in supported}
 
 
 def known_names(owner: str, given: Iterable[Any], known: Collection[str]) -> None:
-    """An option that is not supported is refused, never ignored."""
+    """Refuses any name that is not known, and suggests the closest known one."""
     for name in given:
         if name not in known:
             close = difflib.get_close_matches(str(name), known, n=1, cutoff=0.8)

@@ -18,7 +18,7 @@ DTYPES = {"auto": "auto", "float32": "float32", "float": "float32", "bfloat16": 
 class SpeculativeConfig:
     """The keys of `speculative_config`. `docs/api.md` describes each."""
 
-    method: str | None = None  # None until the checkpoint named by `model` tells
+    method: str | None = None  # If None, it is read from the checkpoint that `model` names.
     model: str | None = None
     revision: str | None = None
     num_speculative_tokens: int | None = None
@@ -30,7 +30,7 @@ class SpeculativeConfig:
     synthetic_acceptance_rates: Sequence[float] | None = None
     disable_padded_drafter_batch: bool = False
     draft_tensor_parallel_size: int | None = None
-    rope_theta: float | None = None  # overrides a head's own, as does the next
+    rope_theta: float | None = None  # This and the next field override the values in a head's config.
     eagle_aux_hidden_state_layer_ids: Sequence[int] | None = None
 
     @classmethod
@@ -139,16 +139,16 @@ class EngineConfig:
 
     @classmethod
     def from_options(cls, **options: Any) -> Self:
-        """From `LLM`'s keyword arguments, where None means the default."""
+        """Builds the config from `LLM`'s keyword arguments, where None means the default."""
         names = [field.name for field in dataclasses.fields(cls)]
         options = checks.supported_options("LLM", options, names, vllm_options.ENGINE)
         given = {name: value for name, value in options.items() if value is not None}
-        if isinstance(given.get("max_model_len"), int) and given["max_model_len"] == -1:  # vLLM's value for "automatic"
-            del given["max_model_len"]
+        if isinstance(given.get("max_model_len"), int) and given["max_model_len"] == -1:
+            del given["max_model_len"]  # In vLLM, -1 leaves the choice to the engine.
         given["model"] = _name_or_path("model", given.get("model"))
         if "tokenizer" in given:
             given["tokenizer"] = _name_or_path("tokenizer", given["tokenizer"])
-        if "dtype" in given:  # also takes dtype objects, such as jnp.bfloat16 and torch.bfloat16
+        if "dtype" in given:  # It may be a dtype object, such as jnp.bfloat16 or torch.bfloat16.
             name = getattr(given["dtype"], "__name__", str(given["dtype"])).removeprefix("torch.")
             given["dtype"] = DTYPES.get(name, name)
         if "speculative_config" in given:
@@ -189,11 +189,11 @@ class EngineConfig:
             checks.refuse("draft_tensor_parallel_size", f"1 or tensor_parallel_size ({shards})", draft_shards)
 
     def result_settings(self) -> dict[str, Any]:
-        """The options that change results by more than rounding, or promise not to, as JSON values."""
+        """Returns the options that affect results, as JSON values. A resumed batch job must have the same ones."""
         names = ("model", "tokenizer", "skip_tokenizer_init", "revision", "dtype", "seed", "max_model_len")
         settings = {name: getattr(self, name) for name in names} | {"random_weights": self.load_format == "dummy"}
         settings |= {"quantization": self.quantization, "batch_invariant": self.batch_invariant}
-        settings["speculative_config"] = None  # coupled verification changes no result
+        settings["speculative_config"] = None  # With coupled verification, the drafter changes no result.
         speculative = self.speculative_config
         if speculative is not None and speculative.rejection_sample_method != "coupled":
             given = {name: value for name, value in dataclasses.asdict(speculative).items() if value is not None}
@@ -203,7 +203,7 @@ class EngineConfig:
 
 
 def rates_for_length(length: float) -> tuple[float, ...]:
-    """The synthetic acceptance rates that give this many tokens per step."""
+    """Returns the synthetic acceptance rates that give this many tokens per step."""
     return (1.0,) * int(length - 1) + (length % 1,)
 
 

@@ -1,4 +1,4 @@
-"""Between text and the engine: checks prompts, turns them into requests, and drives them to their end."""
+"""Checks prompts, turns them into requests for the engine, and waits for their results."""
 
 import functools
 import hashlib
@@ -31,6 +31,8 @@ Prompt = str | Mapping[str, Any] | list[int]
 
 
 class Frontend:
+    """A tokenizer and an engine, shared by `LLM`, batch jobs and the command. Its methods run on callers' threads."""
+
     def __init__(self, config: EngineConfig) -> None:
         self.config, speculative = config, config.speculative_config
         target = open_checkpoint(config.model, config.revision)
@@ -41,13 +43,14 @@ class Frontend:
                 fetch_tokenizer_folder(config.tokenizer, config.revision) if config.tokenizer else target.folder
             )
         if draft is not None:
-            _check_same_tokens(target, draft, self._tokenizer)
+            _check_same_vocabulary(target, draft, self._tokenizer)
 
         self.vocab_size = target.config.vocab_size
         end_ids = target.end_token_ids | {self._tokenizer.eos_token_id if self._tokenizer else None}
         self._end_ids = frozenset(token for token in end_ids if token is not None)
-        self._seeds = random.Random(None if config.seed is None else hex(config.seed))  # for requests without one
-        self._ids = itertools.count()
+        # Requests without a seed of their own draw one from here.
+        self._seeds = random.Random(None if config.seed is None else hex(config.seed))
+        self._request_ids = itertools.count()
         is_synthetic = speculative is not None and speculative.rejection_sample_method == "synthetic"
         is_real_run = not is_synthetic and config.load_format != "dummy"
         self._warnings = UsageWarnings(draft.name if draft and is_real_run else None)
@@ -70,7 +73,7 @@ class Frontend:
         return self.engine.loop.counters
 
     def prepare(self, prompt: Prompt, params: SamplingParams, *, streams: bool = False) -> Generation:
-        """Checks everything about a prompt, and starts nothing."""
+        """Checks a prompt and its options, and builds its requests without submitting them."""
         text, tokens = self._read_prompt(prompt)
         if not isinstance(params, SamplingParams):
             checks.refuse("sampling_params", "a SamplingParams", params)
@@ -102,7 +105,7 @@ class Frontend:
                     include_stop=params.include_stop_str_in_output,
                 )
             requests.append(request)
-        return Generation(str(next(self._ids)), text, requests, tokenizer)
+        return Generation(str(next(self._request_ids)), text, requests, tokenizer)
 
     def prepare_chat(
         self, messages: Any, params: SamplingParams, template: Mapping[str, Any] | None = None, *, streams: bool = False
@@ -192,10 +195,10 @@ class Frontend:
         return []
 
 
-def _check_same_tokens(target: Checkpoint, draft: Checkpoint, tokenizer: Tokenizer | None) -> None:
+def _check_same_vocabulary(target: Checkpoint, draft: Checkpoint, tokenizer: Tokenizer | None) -> None:
     if tokenizer is not None and (draft.folder / "tokenizer.json").exists():
         reason = tokenizer.mismatch(Tokenizer.from_folder(draft.folder))
-    else:  # all there is to go by; padding never adds this much
+    else:  # Without both tokenizers only the sizes can be compared. Padding never adds a tenth to a vocabulary.
         sizes = target.config.vocab_size, draft.config.vocab_size
         reason = f"their vocabularies have {sizes[0]} and {sizes[1]} tokens" if min(sizes) < 0.9 * max(sizes) else None
     if reason is not None:
@@ -203,5 +206,5 @@ def _check_same_tokens(target: Checkpoint, draft: Checkpoint, tokenizer: Tokeniz
 
 
 def _noise_key(seed: int, sample: int) -> int:
-    """Hashing lets a seed be of any size or sign, with every bit of it counting."""
+    """Hashes the seed, so that it may have any size or sign and every bit of it affects the noise."""
     return int.from_bytes(hashlib.sha256(f"{seed:x} {sample}".encode()).digest()[:8])

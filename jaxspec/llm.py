@@ -18,11 +18,11 @@ from jaxspec.sampling_params import SamplingParams
 from jaxspec.text.tokenizer import Tokenizer
 
 Conversation = Sequence[Mapping[str, Any]]
-ParamsForAll = SamplingParams | Sequence[SamplingParams] | None
+OneOrManyParams = SamplingParams | Sequence[SamplingParams] | None
 
 
 class LLM:
-    """A model, an optional drafter and their cache. `docs/api.md` lists the options."""
+    """A model, an optional drafter and their cache. Threads may share it. `docs/api.md` lists the options."""
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._frontend = Frontend(EngineConfig.from_options(model=model, **options))
@@ -30,20 +30,20 @@ class LLM:
     def generate(
         self,
         prompts: Prompt | Sequence[Prompt] | None = None,
-        sampling_params: ParamsForAll = None,
+        sampling_params: OneOrManyParams = None,
         *,
         use_tqdm: bool = True,
         **others: Any,
     ) -> list[RequestOutput]:
-        """Completes each prompt, and returns the outputs in the same order. One bad prompt starts none of them."""
+        """Completes each prompt, and returns the outputs in the same order. If any prompt is invalid, none starts."""
         checks.supported_options("generate", others, ("prompts", "sampling_params", "use_tqdm"), vllm_options.GENERATE)
-        pairs = _pair_up(_list_prompts(prompts), sampling_params)
+        pairs = _pair_with_params(_list_prompts(prompts), sampling_params)
         return self._run([self._frontend.prepare(prompt, params) for prompt, params in pairs], use_tqdm)
 
     def chat(
         self,
         messages: Conversation | Sequence[Conversation],
-        sampling_params: ParamsForAll = None,
+        sampling_params: OneOrManyParams = None,
         use_tqdm: bool = True,
         *,
         chat_template: str | None = None,
@@ -57,7 +57,7 @@ class LLM:
             checks.refuse("chat_template_kwargs", "a dict", chat_template_kwargs)
         template = {"chat_template": chat_template, **template_options, **(chat_template_kwargs or {})}
         listed = checks.items("messages", messages, "messages or of conversations")
-        pairs = _pair_up([listed] if listed and isinstance(listed[0], Mapping) else listed, sampling_params)
+        pairs = _pair_with_params([listed] if listed and isinstance(listed[0], Mapping) else listed, sampling_params)
         return self._run([self._frontend.prepare_chat(chat, params, template) for chat, params in pairs], use_tqdm)
 
     def stream(
@@ -75,7 +75,7 @@ class LLM:
         engine.call(engine.loop.warm_up).result()
 
     def get_metrics(self) -> list[Counter | Vector]:
-        """Totals since the start, under vLLM's names where it has one."""
+        """Returns the totals since the engine started, under vLLM's names where vLLM has the same metric."""
         loop = self._frontend.engine.loop
         counters, speculation = loop.counters, loop.counters.speculation
         histogram = speculation.acceptance_histogram
@@ -97,7 +97,7 @@ class LLM:
         return self._frontend.tokenizer
 
     def close(self) -> None:
-        """Frees the device's memory."""
+        """Stops the engine and frees the device's memory. Calls that are still running raise a ValueError."""
         self._frontend.close()
 
     def __enter__(self) -> Self:
@@ -124,7 +124,7 @@ def _list_prompts(prompts: Any) -> list[Any]:
     return [listed] if listed and isinstance(listed[0], numbers.Integral) else listed
 
 
-def _pair_up(prompts: list[Any], params: ParamsForAll) -> list[tuple[Any, SamplingParams]]:
+def _pair_with_params(prompts: list[Any], params: OneOrManyParams) -> list[tuple[Any, SamplingParams]]:
     if params is None or isinstance(params, SamplingParams):
         shared = params or SamplingParams()
         return [(prompt, shared) for prompt in prompts]

@@ -1,4 +1,4 @@
-"""What generation returns. Names and meanings follow vLLM."""
+"""The results of generation. Their names and meanings follow vLLM."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -19,7 +19,7 @@ class SpeculativeMetrics:
     """Counts of verification rounds. The token that prefill gives, and tokens cut off by a stop, are left out."""
 
     num_draft_tokens: int = 0
-    acceptance_histogram: list[int] = field(default_factory=list)  # entry i: rounds that accepted i drafts
+    acceptance_histogram: list[int] = field(default_factory=list)  # Entry i counts the rounds that accepted i drafts.
 
     @property
     def num_spec_steps(self) -> int:
@@ -31,7 +31,7 @@ class SpeculativeMetrics:
 
     @property
     def mean_acceptance_length(self) -> float:
-        """Tokens per step: the accepted drafts and the target's own token."""
+        """The mean number of tokens per step, which counts the accepted drafts and the target's own token."""
         return 1 + self.num_accepted_draft_tokens / max(1, self.num_spec_steps)
 
     @property
@@ -41,7 +41,7 @@ class SpeculativeMetrics:
 
 @dataclass
 class RequestMetrics:
-    speculative_decoding: SpeculativeMetrics  # summed over the request's `n` samples
+    speculative_decoding: SpeculativeMetrics  # Summed over the request's `n` samples.
 
 
 @dataclass

@@ -8,10 +8,10 @@ from typing import Any, Self, TypeVar
 
 from jaxspec import checks, vllm_options
 
-# The widths of a slot's arrays on the device.
+# These limits are the widths of each slot's arrays on the device.
 MAX_LOGPROBS = 20
 MAX_STOP_TOKEN_IDS = 128
-MAX_LISTED_TOKENS = 1024  # in logit_bias, and in allowed_token_ids
+MAX_LISTED_TOKENS = 1024  # Applies to logit_bias and to allowed_token_ids separately.
 
 MAX_SAMPLES = 16384
 GREEDY_BELOW = 1e-5
@@ -76,8 +76,8 @@ class SamplingParams:
         return self.temperature < GREEDY_BELOW
 
     def clone(self) -> Self:
-        """A checked copy, which later changes to this object do not reach."""
-        return type(self)(**vars(self))  # an attribute that is no option is refused too
+        """Returns an independent copy. The fields are checked again, since they may have been set since."""
+        return type(self)(**vars(self))  # This also refuses an attribute with a misspelt name.
 
     def _check_randomness(self) -> None:
         self.n = checks.integer("n", self.n, 1, MAX_SAMPLES)
@@ -100,7 +100,7 @@ class SamplingParams:
         if self.logit_bias is not None:
             if not isinstance(self.logit_bias, Mapping):
                 checks.refuse("logit_bias", "a dict from token id to bias", self.logit_bias)
-            ids = checks.token_ids("logit_bias", map(_read_key, self.logit_bias), most=MAX_LISTED_TOKENS)
+            ids = checks.token_ids("logit_bias", map(_token_id_from_key, self.logit_bias), most=MAX_LISTED_TOKENS)
             self.logit_bias = dict(zip(ids, map(_check_bias, self.logit_bias.values()), strict=True))
 
     def _check_stops(self) -> None:
@@ -123,8 +123,8 @@ def _check_num_logprobs(field: str, value: Any) -> int | None:
     return None if value is None else checks.integer(field, value, 0, MAX_LOGPROBS)
 
 
-def _read_key(key: Any) -> Any:
-    """JSON has only strings for keys."""
+def _token_id_from_key(key: Any) -> Any:
+    """Accepts a token id written as a string, because the keys of a JSON object are always strings."""
     return int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 20 else key
 
 

@@ -1,4 +1,4 @@
-"""Common mistakes, made at the real command, so that whatever a library prints or logs counts too."""
+"""Common mistakes each give one clear line. The real command runs, so that the output of libraries is checked too."""
 
 import os
 import socket
@@ -38,8 +38,8 @@ def hub():
 
 
 @pytest.fixture(params=["generate", "batch"])
-def complaint(request, tmp_path, hub):
-    """Runs a command that must fail, and gives the one line that it prints."""
+def error_line(request, tmp_path, hub):
+    """Runs a command that must fail, and returns the one line that it prints."""
     (tmp_path / "in.txt").write_text("Hi\n")
     command = {"generate": ["generate", "Hi"], "batch": ["batch", "-i", "in.txt", "-o", "out.jsonl"]}[request.param]
 
@@ -58,34 +58,34 @@ def complaint(request, tmp_path, hub):
     return run
 
 
-def test_a_wrong_model_id(complaint):
-    assert "check the spelling" in complaint("--model", "owner/typo")
+def test_a_wrong_model_id(error_line):
+    assert "check the spelling" in error_line("--model", "owner/typo")
 
 
-def test_a_gated_model(complaint):
-    assert "is gated" in complaint("--model", "owner/gated")
+def test_a_gated_model(error_line):
+    assert "is gated" in error_line("--model", "owner/gated")
 
 
-def test_no_network(complaint):
-    with socket.socket() as deaf:
-        deaf.bind(("127.0.0.1", 0))
-        endpoint = f"http://127.0.0.1:{deaf.getsockname()[1]}"
-        assert "the network" in complaint("--model", "owner/model", endpoint=endpoint)
+def test_no_network(error_line):
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        endpoint = f"http://127.0.0.1:{not_listening.getsockname()[1]}"
+        assert "the network" in error_line("--model", "owner/model", endpoint=endpoint)
 
 
-def test_a_truncated_weight_file(complaint, tmp_path):
+def test_a_truncated_weight_file(error_line, tmp_path):
     weights = write_model(tmp_path / "model") / "model.safetensors"
     os.truncate(weights, weights.stat().st_size // 2)
-    assert str(weights) in complaint("--model", weights.parent)
+    assert str(weights) in error_line("--model", weights.parent)
 
 
-def test_a_draft_model_with_another_tokenizer(complaint, tiny_model, tmp_path):
+def test_a_draft_model_with_another_tokenizer(error_line, tiny_model, tmp_path):
     write_tokenizer(write_model(tmp_path / "draft"), reverse=True)
-    assert "cannot draft for" in complaint("--model", tiny_model, "--drafter", tmp_path / "draft")
+    assert "cannot draft for" in error_line("--model", tiny_model, "--drafter", tmp_path / "draft")
 
 
-def test_a_head_for_another_model(complaint, tiny_model):
-    assert "target" in complaint("--model", tiny_model, "--drafter", ROOT / "tests/drafters/fixtures/eagle3")
+def test_a_head_for_another_model(error_line, tiny_model):
+    assert "target" in error_line("--model", tiny_model, "--drafter", ROOT / "tests/drafters/fixtures/eagle3")
 
 
 def test_no_room_for_a_checkpoint(tiny_model, tmp_path):
@@ -97,5 +97,5 @@ def test_no_room_for_a_checkpoint(tiny_model, tmp_path):
     assert "File too large" in ended.stderr
 
 
-def test_a_cache_that_cannot_fit(complaint, tiny_model):
-    assert "not enough memory" in complaint("--model", tiny_model, "--num-gpu-blocks-override", 2**28)
+def test_a_cache_that_cannot_fit(error_line, tiny_model):
+    assert "not enough memory" in error_line("--model", tiny_model, "--num-gpu-blocks-override", 2**28)

@@ -1,4 +1,4 @@
-"""Runs tasks through a model, and hands on each row's record as it finishes."""
+"""Runs tasks through a model, and saves each row's record as it finishes."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
@@ -11,7 +11,7 @@ from jaxspec.batch.tasks import Task
 if TYPE_CHECKING:
     from jaxspec.frontend import Frontend, Generation
 
-Save = Callable[[int, Record], None]  # takes a row's line and its record
+Save = Callable[[int, Record], None]  # Takes a row's line number and its record.
 
 
 def answer(frontend: "Frontend", dialect: Dialect, tasks: Iterable[Task], save: Save) -> None:
@@ -37,6 +37,7 @@ def answer(frontend: "Frontend", dialect: Dialect, tasks: Iterable[Task], save: 
 
 
 def _prepare(frontend: "Frontend", request: Request) -> "Generation | str":
+    """Returns the row's generation, or an error message if the row is invalid."""
     try:
         if request.messages is None:
             return frontend.prepare(request.prompt, request.params)

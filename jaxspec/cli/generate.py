@@ -1,4 +1,4 @@
-"""`jaxspec generate`."""
+"""The `jaxspec generate` command."""
 
 import dataclasses
 import sys
@@ -41,12 +41,13 @@ def generate(
             generation = frontend.prepare_chat([{"role": "user", "content": prompt}], params, streams=True)
         stream = frontend.stream(generation)
         output, programs = next(stream), frontend.engine.loop.runner.programs
+        # Compile time is subtracted from both readings of the clock, so that the speed leaves it out.
         start = time.perf_counter() - programs.compile_seconds
 
-    shown = printable if sys.stdout.isatty() else str
-    print(shown(output.outputs[0].text), end="", flush=True)
+    escape = printable if sys.stdout.isatty() else str
+    print(escape(output.outputs[0].text), end="", flush=True)
     for output in stream:
-        print(shown(output.outputs[0].text), end="", flush=True)
+        print(escape(output.outputs[0].text), end="", flush=True)
     seconds = time.perf_counter() - programs.compile_seconds - start
     print(flush=True)
 

@@ -1,4 +1,4 @@
-"""The run-ahead loop: keep the device's queue full, and take results as they come."""
+"""The run-ahead loop. It launches steps before earlier results arrive, so that the device never waits for the host."""
 
 import contextlib
 import time
@@ -20,6 +20,8 @@ from jaxspec.engine.scheduler import DrafterNeeds, Scheduler
 
 @dataclass(frozen=True)
 class Policy:
+    """The settings of the loop that are fixed when the engine is built."""
+
     max_depth: int
     adapts_depth: bool
     drafter: DrafterNeeds
@@ -28,11 +30,13 @@ class Policy:
 
 
 @dataclass
-class _Flight:
+class _PendingStep:
+    """A step that has been launched, and whose results have not been collected."""
+
     batch: Prefill | Decode
     receipt: Receipt
     launched_at: float
-    is_typical: bool  # whether its duration says what such a step costs
+    is_timed: bool  # False if its duration includes other work, such as a compile, and would mislead adaptive depth.
 
 
 class Loop:
@@ -43,7 +47,7 @@ class Loop:
         self.depth = self._depth_policy()
         self.scheduler = self._new_scheduler()
         self.counters = Counters()
-        self._in_flight: deque[_Flight] = deque()
+        self._in_flight: deque[_PendingStep] = deque()
         self._last_result_at = 0.0
         self._sinks: dict[Request, Sink] = {}  # Has an entry for each unfinished request.
 
@@ -76,7 +80,7 @@ class Loop:
             self._collect(self._in_flight.popleft())
 
     def shapes(self) -> list[Shape]:
-        """Every program that this engine may use."""
+        """Returns the shape of every program that this engine may use."""
         limits = self.limits
         kinds: list[Kind] = ["prefill", "score_prompts"]
         kinds += ["prefill_drafter"] if self.policy.drafter.has_cache else []
@@ -107,22 +111,22 @@ class Loop:
         programs = self.runner.programs.compiled
         num_programs, now = len(programs), time.perf_counter()
         receipt = self.runner.launch(batch, self.scheduler.page_table)
-        self._in_flight.append(_Flight(batch, receipt, now, isinstance(batch, Decode) and not batch.catch_up))
+        self._in_flight.append(_PendingStep(batch, receipt, now, isinstance(batch, Decode) and not batch.catch_up))
         if len(programs) > num_programs:
-            for flight in self._in_flight:
-                flight.is_typical = False
+            for pending in self._in_flight:
+                pending.is_timed = False
 
-    def _collect(self, flight: _Flight) -> None:
-        batch, results = flight.batch, Results(flight.receipt, self.scheduler, self.counters)
-        started, self._last_result_at = max(flight.launched_at, self._last_result_at), time.perf_counter()
+    def _collect(self, pending: _PendingStep) -> None:
+        batch, results = pending.batch, Results(pending.receipt, self.scheduler, self.counters)
+        started, self._last_result_at = max(pending.launched_at, self._last_result_at), time.perf_counter()
         if isinstance(batch, Prefill):
             results.deliver_prefill(batch)
             if self._in_flight and self.policy.drafter.has_cache:
-                self._in_flight[0].is_typical = False  # it waits for the drafter's prefill
+                self._in_flight[0].is_timed = False  # That step also waits for the drafter's prefill.
         else:
             results.deliver_decode(batch, self.policy.max_depth if self.runner.setup.drafter else None)
-            # Without results, the step may have been inert, or done long before anyone asked.
-            seconds = self._last_result_at - started if flight.is_typical and results.accepted else None
+            # If no row continues, the step may have run only finished rows, which is faster than a real step.
+            seconds = self._last_result_at - started if pending.is_timed and results.accepted else None
             self.depth.record(len(batch.leases), batch.context, batch.depth, results.accepted, seconds)
         for request in results.to_report:
             update = request.take_update()
@@ -136,7 +140,7 @@ class Loop:
 
     def _discard_pending_steps(self) -> None:
         """Waits until the device is idle. The arrays of a failed step raise when awaited, which no longer matters."""
-        for array in jax.tree.leaves(([flight.receipt for flight in self._in_flight], self.runner.state)):
+        for array in jax.tree.leaves(([pending.receipt for pending in self._in_flight], self.runner.state)):
             with contextlib.suppress(Exception):
                 array.block_until_ready()
         self._in_flight.clear()
@@ -150,9 +154,10 @@ class Loop:
         def is_compiled(rows: int, depth: int, context: int) -> bool:
             return runner.decode_shape(rows, depth, context + depth) in programs.compiled
 
-        def compile_seconds() -> float:
-            return programs.compile_seconds / max(1, len(programs.compiled) - 1)  # admission takes no time
+        def mean_compile_seconds() -> float:
+            # The admission program compiles almost at once, so it is left out of the mean.
+            return programs.compile_seconds / max(1, len(programs.compiled) - 1)
 
         if self.policy.adapts_depth:
-            return AdaptiveDepth(self.policy.max_depth, is_compiled, self.limits, compile_seconds)
+            return AdaptiveDepth(self.policy.max_depth, is_compiled, self.limits, mean_compile_seconds)
         return FixedDepth(self.policy.max_depth, is_compiled)

@@ -1,4 +1,4 @@
-"""One sample of one prompt, as far as the host has heard of it."""
+"""The host's record of one sample of one prompt, and the updates that callers receive about it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ from jaxspec.outputs import FinishReason, SpeculativeMetrics
 from jaxspec.sampling_params import SamplingParams
 from jaxspec.text.detokenizer import Detokenizer
 
-Scores = dict[int, tuple[float, int]]  # from token id to logprob and rank
+Scores = dict[int, tuple[float, int]]  # Maps a token id to its logprob and rank.
 
 
 @dataclass(frozen=True)
@@ -32,25 +32,27 @@ Sink = Callable[[Update | BaseException], None]
 
 @dataclass(eq=False)
 class Request:
-    tokens: list[int]  # the prompt, then the output
+    """Once it is submitted, only the engine's thread may change it. Steps in flight are not reflected in it yet."""
+
+    tokens: list[int]  # The prompt followed by the output.
     params: SamplingParams
-    max_length: int  # counts the prompt
-    noise_key: int = 0  # 64 bits
-    stop_ids: frozenset[int] = frozenset()  # the user's, and the model's unless `ignore_eos`
+    max_length: int  # Includes the prompt.
+    noise_key: int = 0  # The 64-bit key of the sampling noise.
+    stop_ids: frozenset[int] = frozenset()  # The user's stop ids, and the model's unless `ignore_eos` is set.
     prediction: list[int] = field(default_factory=list)
-    barred_ids: frozenset[int] = frozenset()  # below `min_tokens`: the user's stop ids, and always the model's
+    barred_ids: frozenset[int] = frozenset()  # Banned until `min_tokens`: the stop ids and all end tokens.
     synthetic_rates: tuple[float, ...] = ()
     wants_prompt_logprobs: bool = False
-    detokenizer: Detokenizer | None = None  # only if the text is needed before the end
+    detokenizer: Detokenizer | None = None  # Set only for a stream or a request with stop strings.
     streams: bool = False  # Whether each step gives an update. Otherwise only the last one does.
 
     prompt_length: int = field(init=False)
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
     logprobs: list[Scores] = field(default_factory=list)  # Since the last update.
-    prompt_logprobs: list[Scores] = field(default_factory=list)  # from the second token on
+    prompt_logprobs: list[Scores] = field(default_factory=list)  # Starts at the prompt's second token.
     speculation: SpeculativeMetrics = field(default_factory=SpeculativeMetrics)  # Since the last update.
-    num_cached_tokens: int | None = None  # at its first admission
+    num_cached_tokens: int | None = None  # Counted when the request is first admitted.
     page_hashes: list[bytes] = field(default_factory=list)
     _num_reported: int = 0  # The number of output tokens in earlier updates.
 
@@ -65,9 +67,12 @@ class Request:
     def lacks_prompt_logprobs(self) -> bool:
         return self.wants_prompt_logprobs and len(self.prompt_logprobs) < self.prompt_length - 1
 
-    def extend(self, tokens: list[int], ending: FinishReason | None) -> int:
-        """Takes a step's tokens and the device's verdict on the last. Returns how many precede any stop string."""
-        ends_on_stop_id = ending == "stop"
+    def extend(self, tokens: list[int], finish_reason: FinishReason | None) -> int:
+        """Appends a step's tokens up to the first stop string, and returns how many were kept.
+
+        `finish_reason` is set if the device ended the request at the last of these tokens.
+        """
+        ends_on_stop_id = finish_reason == "stop"
         if self.detokenizer is not None:
             for i, token in enumerate(tokens[:-1] if self.hides_stop_id(ends_on_stop_id) else tokens):
                 past_minimum = len(self.tokens) + i >= self.prompt_length + self.params.min_tokens
@@ -79,8 +84,8 @@ class Request:
         self.tokens += tokens
         if ends_on_stop_id:
             self.finish("stop", tokens[-1] if tokens[-1] in (self.params.stop_token_ids or ()) else None)
-        elif ending is not None:
-            self.finish(ending, "the model's logits were not finite" if ending == "error" else None)
+        elif finish_reason is not None:
+            self.finish(finish_reason, "the model's logits were not finite" if finish_reason == "error" else None)
         return len(tokens)
 
     def hides_stop_id(self, ends_on_stop_id: bool) -> bool:

@@ -1,4 +1,4 @@
-"""Hands a step's results to its requests, and keeps the counts."""
+"""Copies a step's results into its requests, and updates the counters."""
 
 from dataclasses import dataclass, field
 
@@ -13,15 +13,17 @@ from jaxspec.sampling.logprobs import Logprobs
 from jaxspec.sampling.rows import NO_TOKEN
 from jaxspec.step.state import Finish
 
-ENDINGS: dict[int, FinishReason] = {Finish.STOP: "stop", Finish.LENGTH: "length", Finish.ERROR: "error"}
+FINISH_REASONS: dict[int, FinishReason] = {Finish.STOP: "stop", Finish.LENGTH: "length", Finish.ERROR: "error"}
 
 
 @dataclass
 class Counters:
+    """Totals since the engine started. Only the engine's thread writes them, and any thread may read them."""
+
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
-    rounds_with_drafts: int = 0
+    rounds_with_drafts: int = 0  # This and the next count leave out the last round of each request.
     rounds_with_accepted: int = 0
     speculation: SpeculativeMetrics = field(default_factory=SpeculativeMetrics)
 
@@ -35,13 +37,13 @@ class Counters:
 
 
 class Results:
-    """One step's results on the host. Making it waits for the step."""
+    """One step's results on the host. The constructor waits for the step to finish."""
 
     def __init__(self, receipt: Receipt, scheduler: Scheduler, counters: Counters) -> None:
         self.receipt, self.scheduler, self.counters = receipt, scheduler, counters
         tokens, drafts, finish = receipt.tokens.fetch()
         self.tokens, self.drafts, self.finish = _without_padding(tokens), _without_padding(drafts), finish.tolist()
-        self.accepted: list[int] = []  # by each row that goes on
+        self.accepted: list[int] = []  # The number of accepted drafts for each row that has not finished.
         self.to_report: list[Request] = []  # The requests whose callers are due an update.
         self._logprobs: Logprobs | None = None
 
@@ -67,10 +69,10 @@ class Results:
             if lease.active and not request.finished:
                 accepted = self._extend(request, row) - 1
                 if max_depth is not None and accepted >= 0:
-                    # A correct draft that ends the request counts as the target's token, and later ones not at all.
-                    cut_short = request.finished and drafts[accepted : accepted + 1] == request.tokens[-1:]
+                    # A correct draft that ends the request counts as the target's token. Later drafts are not counted.
+                    ends_on_draft = request.finished and drafts[accepted : accepted + 1] == request.tokens[-1:]
                     for metrics in (request.speculation, self.counters.speculation):
-                        _count_round(metrics, max_depth, accepted if cut_short else len(drafts), accepted)
+                        _count_round(metrics, max_depth, accepted if ends_on_draft else len(drafts), accepted)
                 if not request.finished:
                     self.accepted.append(accepted)
                     self.counters.rounds_with_accepted += accepted > 0
@@ -79,7 +81,7 @@ class Results:
 
     def _extend(self, request: Request, row: int) -> int:
         tokens = self.tokens[row]
-        kept = request.extend(tokens, ENDINGS.get(self.finish[row]))
+        kept = request.extend(tokens, FINISH_REASONS.get(self.finish[row]))
         self.counters.generated_tokens += kept
         if (count := request.params.logprobs) is not None:
             self._logprobs = self._logprobs or self.receipt.logprobs.fetch()
@@ -104,11 +106,11 @@ def _count_round(metrics: SpeculativeMetrics, max_depth: int, drafted: int, acce
     if not metrics.acceptance_histogram:
         metrics.acceptance_histogram = [0] * (max_depth + 1)
     metrics.acceptance_histogram[accepted] += 1
-    metrics.num_draft_tokens += max(drafted, accepted)  # synthetic acceptance also takes drafts that were not made
+    metrics.num_draft_tokens += max(drafted, accepted)  # Synthetic acceptance can accept more than was drafted.
 
 
 def _scores(logprobs: Logprobs, index: tuple[int, int], token: int, count: int) -> Scores:
-    """The token's own entry first, then the `count` most likely."""
+    """Returns the entry of the chosen token, followed by those of the `count` most likely tokens."""
     top = zip(logprobs.top_ids[index][:count].tolist(), logprobs.top[index][:count].tolist(), strict=True)
     scores = {token: (logprobs.chosen[index].item(), logprobs.rank[index].item())}
     return scores | {other: (logprob, rank) for rank, (other, logprob) in enumerate(top, 1)}

@@ -1,4 +1,7 @@
-"""A frontend without a model. As a script, it is the `jaxspec` command with this frontend, slowed down to be killed."""
+"""A frontend without a model.
+
+As a script, this file runs the `jaxspec` command with that frontend, slowly enough for a test to kill it midway.
+"""
 
 import itertools
 import random
@@ -12,7 +15,7 @@ from jaxspec.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOu
 
 SLOTS = 4
 MAX_MODEL_LEN = 200
-NOT_FINITE = "<nan>"  # a prompt whose logits are not finite
+NOT_FINITE = "<nan>"  # This prompt fails as if its logits were not finite.
 
 
 @dataclass(eq=False)

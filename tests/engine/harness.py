@@ -1,4 +1,4 @@
-"""Workloads, and ways to watch and squeeze an engine."""
+"""Workloads for engine tests, and helpers that observe an engine or restrict it."""
 
 import contextlib
 import itertools
@@ -29,7 +29,7 @@ SMALL_CHUNKS = {"max_num_batched_tokens": 5}
 class Job(NamedTuple):
     tokens: tuple[int, ...]
     max_tokens: int | None = 16
-    seed: int | None = None  # greedy without one
+    seed: int | None = None  # A job without a seed is greedy.
     stop_ids: tuple[int, ...] = ()
     allowed_ids: tuple[int, ...] | None = None
 
@@ -54,7 +54,7 @@ def text(length, seed=0):
 
 
 def mixed_jobs():
-    """More than there are slots: shared prefixes, lengths around the pages' edges, and every way to end."""
+    """Returns more jobs than slots, with shared prefixes, lengths near page boundaries, and every kind of ending."""
     sizes = [(1, 30), (7, 25), (8, 1), (9, 2), (12, 3), (17, 24), (33, None), (16, 20), (5, 28), (21, 12)]
     return [
         Job(text(length - i % 2) + text(i % 2, seed=i), max_tokens, i if i % 3 else None, tuple(range(i % 4 * 5)))
@@ -99,7 +99,10 @@ def is_idle(llm):
 
 
 def tighten(llm):
-    """Leaves just the pages that the longest request needs. A smaller pool on the device would need new programs."""
+    """Forces preemptions by leaving only the pages that the longest request needs.
+
+    Only the scheduler's pool shrinks, because a smaller cache on the device would need new programs.
+    """
     engine_of(llm).scheduler.pool = PagePool(MAX_LEN // PAGE)
     return llm
 
@@ -111,7 +114,7 @@ def script_depths(llm, depths):
 
 
 class Recorder:
-    """Keeps every step that an engine launches."""
+    """Records every step that an engine launches."""
 
     def __init__(self, llm):
         self.steps, runner = [], engine_of(llm).runner
@@ -128,7 +131,7 @@ class Recorder:
         return [batch for batch, _ in self.steps if isinstance(batch, Decode)]
 
     def rounds(self):
-        """Each row of each decoding step that ran: its request, the length before it, and its drafts."""
+        """Yields the request, its length before the step, and the drafts, for each row of each decode step."""
         lengths = {}
         for batch, receipt in self.steps:
             if isinstance(batch, Decode):

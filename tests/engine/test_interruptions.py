@@ -35,7 +35,7 @@ TIMEOUT = 300  # Seconds. It only turns a hang into a failure.
 
 @contextlib.contextmanager
 def at_point(chosen, action):
-    """Acts at one of the points where Python checks for signals: a call's start, or a builtin's return."""
+    """Runs `action` at the chosen point among those where Python checks for signals: calls and builtins' returns."""
     points = []
 
     def count(frame, event, argument):
@@ -57,7 +57,7 @@ def press_ctrl_c():
 
 @pytest.fixture(autouse=True)
 def ctrl_c_raises():
-    """A shell starts background jobs with the signal ignored."""
+    """Restores Python's own handler, because a shell starts background jobs with the signal ignored."""
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     assert signal.signal(signal.SIGINT, before) is signal.default_int_handler
@@ -69,7 +69,7 @@ def drain(stream):
     return tokens, "".join(piece.text for piece in pieces), sum(len(piece.logprobs or ()) for piece in pieces)
 
 
-def test_ctrl_c_at_any_point_spares_an_open_stream_and_the_next_call(make_llm, alone, tiny_draft):
+def test_ctrl_c_at_any_point_leaves_an_open_stream_and_the_next_call_intact(make_llm, alone, tiny_draft):
     params = SamplingParams(seed=1, max_tokens=12, logprobs=0, ignore_eos=True)
     jobs = [Job(text(length, seed=length), 20) for length in (11, 9)]
 
@@ -83,10 +83,11 @@ def test_ctrl_c_at_any_point_spares_an_open_stream_and_the_next_call(make_llm, a
             assert point is None, "the Ctrl-C was lost"
         return points, drain([first, *stream])
 
-    interrupt(None)  # compiles
+    interrupt(None)  # The first run compiles the programs.
     points, expected = interrupt(None)
     assert metrics_of(llm)["num_preemptions"] > 0
-    # Every function is hit, however seldom it runs. A generator may be finalised, which swallows any exception.
+    # Points are picked by function, so that rare functions are interrupted too. Generator expressions are skipped,
+    # because Python discards an exception that is raised while it finalises one.
     by_function = {}
     for index, name in enumerate(points):
         if "<genexpr>" not in name:

@@ -1,4 +1,4 @@
-"""Starting, refusing and closing."""
+"""How an engine starts, refuses bad calls and closes."""
 
 import gc
 import subprocess
@@ -32,7 +32,7 @@ assert not sys.modules["jax._src.xla_bridge"].backends_are_initialized()
 
 
 @pytest.mark.parametrize("length", [MAX_LEN, MAX_LEN + 1])
-def test_one_prompt_that_is_too_long_starts_none(make_llm, length):
+def test_no_prompt_starts_if_one_is_too_long(make_llm, length):
     llm = make_llm()
     recorder = Recorder(llm)
     with pytest.raises(ValueError, match=f"{length} tokens.*max_model_len={MAX_LEN}"):
@@ -96,7 +96,7 @@ def test_the_engine_keeps_the_default_device_that_it_was_built_under(make_llm):
     assert llm._frontend.engine.call(lambda: jax.config.jax_default_device).result() == jax.devices()[-1]
 
 
-def test_one_call_reaches_the_scheduler_in_one_piece(make_llm):
+def test_one_call_reaches_the_scheduler_in_one_message(make_llm):
     llm, sizes = make_llm(), []
     loop = engine_of(llm)
     add = loop.add

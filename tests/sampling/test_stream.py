@@ -1,4 +1,4 @@
-"""A stream hands out what `generate` would return, a piece at a time."""
+"""The outputs of a stream add up to what `generate` returns."""
 
 import pytest
 
@@ -56,7 +56,7 @@ def test_a_character_that_the_limit_cuts_short_is_replaced(token_by_token):
     assert texts(token_by_token, "D", max_tokens=2) == ["", "\N{REPLACEMENT CHARACTER}"]
 
 
-def test_a_possible_stop_string_is_held_back_until_it_is_settled(token_by_token):
+def test_a_possible_stop_string_is_held_back_until_it_matches_or_cannot(token_by_token):
     assert texts(token_by_token, "a", stop=["cdX", "fgh"]) == ["b", "", "", "cde", "", "", ""]
     assert texts(token_by_token, "a", stop="cde", max_tokens=3) == ["b", "", "cd"]
     assert texts(token_by_token, "i", stop="jkl") == ["", "", "jk"]
@@ -66,7 +66,7 @@ def test_nothing_is_held_back_if_the_stop_string_is_to_be_shown(token_by_token):
     assert texts(token_by_token, "a", stop="cde", include_stop_str_in_output=True) == list("bcde")
 
 
-def test_a_conversation_streams_as_it_chats(plain):
+def test_streaming_a_conversation_gives_the_text_of_chat(plain):
     conversation, params = [{"role": "user", "content": "hi"}], SamplingParams(seed=0)
     streamed = "".join(piece.outputs[0].text for piece in plain.stream(conversation, params))
     assert streamed == plain.chat(conversation, params)[0].outputs[0].text

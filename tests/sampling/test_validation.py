@@ -1,4 +1,4 @@
-"""A bad option is refused by its name, and leaves the engine fit for the next call."""
+"""A bad option is refused by its name, and the next call still works."""
 
 import copy
 import math
@@ -11,7 +11,7 @@ from jaxspec import SamplingParams
 from tests.sampling.engines import complete, make_llm, token
 from tests.tiny import EOS, VOCAB, write_model
 
-HUGE = 10**5000  # too long for Python to print
+HUGE = 10**5000  # Python refuses to convert an integer this long to a string.
 NOT_NUMBERS = [math.nan, math.inf, -math.inf, np.float32("nan"), np.float16("inf"), "1", True, [1], [HUGE], 1j]
 NOT_INTEGERS = [*NOT_NUMBERS, 1.0]
 NOT_COUNTS = [value for value in NOT_INTEGERS if value is not True]  # As in vLLM, logprobs=True means 1.
@@ -106,7 +106,7 @@ def test_huge_counts_mean_no_limit(plain):
     assert huge == complete(plain, "a", seed=0, max_tokens=95, min_tokens=95)
 
 
-def test_a_change_counts_for_later_calls_only(plain):
+def test_changing_params_does_not_affect_a_stream_that_already_exists(plain):
     params = SamplingParams(allowed_token_ids=[token("a")], max_tokens=3)
     stream = plain.stream("a", params)
     params.allowed_token_ids[0], params.max_tokens = token("b"), 2
