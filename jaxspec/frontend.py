@@ -14,14 +14,14 @@ import numpy as np
 from jaxspec import checks, vllm_options
 from jaxspec.config import EngineConfig
 from jaxspec.engine.build import build_engine
-from jaxspec.engine.plans import MAX_STOP_IDS
+from jaxspec.engine.device.plans import MAX_STOP_IDS
 from jaxspec.engine.request import Request, Update
 from jaxspec.engine.results import Counters
 from jaxspec.engine.thread import CLOSED, Engine
 from jaxspec.generation import Generation, Stream
 from jaxspec.loading.checkpoint import Checkpoint, open_checkpoint
 from jaxspec.loading.drafter import open_drafter
-from jaxspec.loading.hub import fetch_tokenizer_folder
+from jaxspec.loading.files.hub import fetch_tokenizer_folder
 from jaxspec.sampling_params import SamplingParams
 from jaxspec.text.detokenizer import Detokenizer
 from jaxspec.text.tokenizer import Tokenizer

@@ -1,3 +1,4 @@
+import functools
 import importlib.util
 import os
 from pathlib import Path
@@ -7,8 +8,8 @@ import pytest
 
 # Shape annotations are checked whenever a test traces device code.
 if importlib.util.find_spec("beartype"):
-    device_code = ["jaxspec.models", "jaxspec.sampling", "jaxspec.drafters", "jaxspec.step", "jaxspec_kernels"]
-    jaxtyping.install_import_hook(device_code, "beartype.beartype")
+    device_code = [f"jaxspec.{name}" for name in ("specs", "layers", "models", "sampling", "drafters", "step")]
+    jaxtyping.install_import_hook([*device_code, "jaxspec_kernels"], "beartype.beartype")
 
 # Tests and their subprocesses share compiled programs, away from the user's own cache.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "programs"))
@@ -31,8 +32,19 @@ def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         from jaxspec_kernels.support import why_unsupported
 
-        if reason := why_unsupported(jax.devices()[0], "bfloat16", head_dim=64, page_size=64):
+        if reason := why_unsupported(jax.devices()[0], "bfloat16"):
             pytest.skip(f"the GPU kernels cannot run: {reason}")
+
+
+def share_traced_programs():
+    """Each engine normally traces its programs anew, so that closing it frees them. Tests build hundreds of engines."""
+    from jaxspec.engine.device import programs
+
+    programs.jit_steps = functools.cache(programs.jit_steps)
+
+
+def pytest_sessionstart():
+    share_traced_programs()
 
 
 @pytest.fixture(scope="session")
@@ -54,8 +66,8 @@ def tiny_draft(tmp_path_factory):
 def tiny_heads(tiny_model, tmp_path_factory):
     """A folder for each kind of head. The two kinds that `train-drafter` cannot make have random weights."""
     from jaxspec.loading.checkpoint import open_checkpoint
-    from jaxspec.loading.native import save_native
-    from jaxspec.models.head_config import HeadConfig
+    from jaxspec.loading.native.checkpoint import save_native
+    from jaxspec.models.draft_config import DraftNetConfig
     from tests.drafters.layouts import random_tensors
     from tests.tiny import HEADS
 
@@ -65,6 +77,6 @@ def tiny_heads(tiny_model, tmp_path_factory):
         "dspark": {"taps": (0, 1), "block_size": 7, "sample_from_anchor": True, "markov_rank": 4},
     }
     for method, options in untrained.items():
-        config = HeadConfig(**vars(target), method=method, target_hidden_size=target.hidden_size, **options)
-        save_native(folder / method, config, random_tensors(config.weight_shapes()))
+        config = DraftNetConfig(**vars(target), method=method, target_hidden_size=target.hidden_size, **options)
+        save_native(folder / method, config, random_tensors(shapes_of(config.weights())))
     return {name: folder / name for name in untrained} | {name: HEADS / name for name in ("eagle3", "dflash")}

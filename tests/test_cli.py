@@ -12,8 +12,9 @@ from jaxspec.bench.idle import covered
 from jaxspec.bench.models import folder_of
 from jaxspec.cli import main
 from jaxspec.engine import build
-from jaxspec.loading import store
 from jaxspec.loading.checkpoint import open_checkpoint
+from jaxspec.loading.native import store
+from jaxspec.specs.weights import shapes_of
 from jaxspec.text.terminal import printable
 from tests.tiny import HEADS
 
@@ -76,7 +77,7 @@ def test_text_cannot_command_the_terminal():
     [("llama-3.1-8b", 8_030_261_248), ("llama-3.2-1b", 1_235_814_400), ("qwen3-8b", 8_190_735_360)],
 )
 def test_the_benchmark_shapes_have_the_published_sizes(shape, parameters):
-    shapes = open_checkpoint(folder_of(shape)).config.weight_shapes().values()
+    shapes = shapes_of(open_checkpoint(folder_of(shape)).config.weights()).values()
     assert sum(shape[0] * (shape[1:] or (1,))[0] for shape in shapes) == parameters
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from jaxspec import LLM, SamplingParams
 from jaxspec.cli import main
-from jaxspec.engine.limits import Limits
+from jaxspec.engine.scheduling.limits import Limits
 
 pytestmark = pytest.mark.hub
 

@@ -19,7 +19,7 @@ from jaxspec.batch.answering import Save, answer
 from jaxspec.batch.request import Dialect, Record
 from jaxspec.batch.tasks import Task
 from jaxspec.config import EngineConfig
-from jaxspec.engine.memory import DEFAULT_SLOTS
+from jaxspec.engine.device.memory import DEFAULT_SLOTS
 from jaxspec.frontend import Frontend
 
 # Larger chunks waste less time in idle slots at the end of each chunk, but lose more work when a worker dies.

@@ -1,7 +1,6 @@
-"""The least time that a step could take on this device."""
+"""The least time that a step could take on this device, given its memory bandwidth and its matmul rate."""
 
 import functools
-import math
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -10,14 +9,15 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxspec.drafters.draft_model import DraftModel
-from jaxspec.drafters.head import HeadDrafter
-from jaxspec.models.config import ModelConfig
-from jaxspec.step.state import Setup
+from jaxspec.drafters.base import Pass
+from jaxspec.models.base import Model
+from jaxspec.specs.caches import arrays_of, bytes_per
+from jaxspec.specs.weights import projections_of
+from jaxspec.step.state import StepConfig
 from jaxspec_kernels.linear.reference import matmul
 
 
-class Ceilings(NamedTuple):
+class DeviceRates(NamedTuple):
     bytes_per_second: float
     flops_per_second: float
 
@@ -26,50 +26,39 @@ class Ceilings(NamedTuple):
 
 
 @functools.cache
-def measure_ceilings(dtype: DTypeLike) -> Ceilings:
+def measure_rates(dtype: DTypeLike) -> DeviceRates:
     on_cpu, key = jax.default_backend() == "cpu", jax.random.key(0)
     block = jnp.tile(jax.random.normal(key, (1 << 10, 4096), dtype), (32 if on_cpu else 512, 1))
     square = jax.random.normal(key, (1024 if on_cpu else 8192,) * 2, dtype)
-    # Whichever reads faster: a reduction on a GPU, a product with a vector on a CPU.
+    # Take the faster of two ways to read memory. That is usually a reduction on a GPU, and a product on a CPU.
     readers = (jnp.max, lambda x: matmul(x[:1], x, dtype) if on_cpu else jnp.sum(x, dtype=jnp.float32))
     read = min(_best_seconds(jax.jit(reader), block, calls=8 if on_cpu else 32) for reader in readers)
     multiply = _best_seconds(jax.jit(lambda x: matmul(x, x, dtype)), square)
-    return Ceilings(block.nbytes / read, 2 * len(square) ** 3 / multiply)
+    return DeviceRates(block.nbytes / read, 2 * len(square) ** 3 / multiply)
 
 
 def floor_seconds(
-    setup: Setup, ceilings: Ceilings, dtype: DTypeLike, batch: int, context: int, depth: int, *, fp8: bool = False
+    config: StepConfig, rates: DeviceRates, dtype: DTypeLike, batch: int, context: int, depth: int, *, fp8: bool = False
 ) -> float:
-    """The larger of bytes over bandwidth and operations over matmul rate, summed over the step's passes."""
-    passes = [(setup.target, depth + 1)]
-    if isinstance(setup.drafter, DraftModel):
-        passes += [(setup.drafter.config, 1)] * depth
-    elif isinstance(setup.drafter, HeadDrafter) and depth > 0:
-        head = setup.drafter.config
-        passes += [(head, depth + 1)] if head.drafts_blocks else [(head, 1)] * depth
-    works = (_work(model, batch, width, context) for model, width in passes)
-    weights, others, flops = map(sum, zip(*works, strict=True))
-    if isinstance(setup.drafter, HeadDrafter):  # it fuses the target's features once a step
-        weights += math.prod(setup.drafter.config.weight_shapes().get("fc.weight", (0,)))
-    item_bytes = jnp.dtype(dtype).itemsize
-    return ceilings.seconds_for(weights * (1 if fp8 else item_bytes) + others * item_bytes, flops)
+    """The floor of a decoding step, from the bytes and operations of the target's pass and the drafter's passes."""
+    passes = [Pass(config.target.weights(), config.target.caches(), depth + 1)]
+    passes += [] if config.drafter is None else config.drafter.passes(depth)
+    work = [_bytes_and_flops(each, dtype, batch, context, fp8) for each in passes]
+    return rates.seconds_for(*map(sum, zip(*work, strict=True)))
 
 
-def prefill_floor_seconds(model: ModelConfig, ceilings: Ceilings, dtype: DTypeLike, tokens: int) -> float:
-    """A token sees half of the prompt on average, and only the last one needs logits."""
-    weights, others, flops = _work(model, 1, tokens, tokens // 2)
-    unneeded = 2 * (tokens - 1) * model.vocab_size * model.hidden_size
-    return ceilings.seconds_for((weights + others) * jnp.dtype(dtype).itemsize, flops - unneeded)
+def prefill_floor_seconds(model: Model, rates: DeviceRates, dtype: DTypeLike, tokens: int) -> float:
+    """A token attends to half of the prompt on average, and only the last one needs logits."""
+    num_bytes, flops = _bytes_and_flops(Pass(model.weights(), model.caches(), tokens), dtype, 1, tokens // 2, fp8=False)
+    return rates.seconds_for(num_bytes, flops - 2 * (tokens - 1) * model.vocab_size * model.hidden_size)
 
 
-def _work(model: ModelConfig, batch: int, width: int, context: int) -> tuple[int, int, int]:
-    """The weights multiplied by, the other values read and the operations done in one pass."""
-    sizes = {name: math.prod(shape) for name, shape in model.weight_shapes().items()}
-    layers = sum(size for name, size in sizes.items() if name.startswith("layers."))
-    weights = layers + sizes.get("head.weight", model.vocab_size * model.hidden_size)
-    per_head = 2 * model.num_layers * model.head_dim * context * batch
-    others = batch * width * model.hidden_size + per_head * model.num_kv_heads
-    return weights, others, 2 * width * (batch * weights + per_head * model.num_heads)
+def _bytes_and_flops(work: Pass, dtype: DTypeLike, batch: int, context: int, fp8: bool) -> tuple[int, int]:
+    """A pass reads every projection once, and each row's cache once."""
+    weights, arrays = sum(spec.size for spec in projections_of(work.weights)), arrays_of(work.caches, page_size=1)
+    cache_bytes = context * bytes_per("page", arrays, dtype) + bytes_per("slot", arrays, dtype)
+    token_flops = 2 * weights + sum(cache.operations_per_token(context) for cache in work.caches)
+    return weights * (1 if fp8 else jnp.dtype(dtype).itemsize) + batch * cache_bytes, batch * work.width * token_flops
 
 
 def _best_seconds(function: Callable, argument: jax.Array, calls: int = 8) -> float:

@@ -10,29 +10,29 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxspec.bench.floor import measure_ceilings, prefill_floor_seconds
+from jaxspec.bench.floor import measure_rates, prefill_floor_seconds
 from jaxspec.bench.models import Row, Subject, engine_of, timing_columns
 from jaxspec.bench.step import StepCase, measure_step
 from jaxspec.bench.throughput import time_generate
-from jaxspec.engine import plans
-from jaxspec.engine.launching import ONE_GRAPH
+from jaxspec.engine.device import plans
+from jaxspec.engine.device.launching import ONE_GRAPH
 from jaxspec.sampling.rows import Rows
 from jaxspec.sampling.sampler import sample
 
-LLAMA, EAGLE = "llama-3.1-8b", "eagle3-llama-3.1-8b"
+TARGET, EAGLE = "llama-3.1-8b", "eagle3-llama-3.1-8b"
 STEPS = [
-    StepCase(LLAMA),
-    StepCase(LLAMA, EAGLE, depth=3),
-    StepCase(LLAMA, EAGLE, depth=3, context=16384),
-    StepCase(LLAMA, EAGLE, depth=3, batch=32),
+    StepCase(TARGET),
+    StepCase(TARGET, EAGLE, depth=3),
+    StepCase(TARGET, EAGLE, depth=3, context=16384),
+    StepCase(TARGET, EAGLE, depth=3, batch=32),
     StepCase("qwen3-8b", "dflash-qwen3-8b", depth=15),
     StepCase("llama-3.2-1b"),
-    StepCase(LLAMA, quantization="fp8"),
-    StepCase(LLAMA, batch_invariant=True),
-    StepCase(LLAMA, batch=32),
-    StepCase(LLAMA, batch=32, batch_invariant=True),
-    StepCase(LLAMA, context=16384),
-    StepCase(LLAMA, context=16384, batch_invariant=True),
+    StepCase(TARGET, quantization="fp8"),
+    StepCase(TARGET, batch_invariant=True),
+    StepCase(TARGET, batch=32),
+    StepCase(TARGET, batch=32, batch_invariant=True),
+    StepCase(TARGET, context=16384),
+    StepCase(TARGET, context=16384, batch_invariant=True),
 ]
 RUNS = 5
 
@@ -41,7 +41,7 @@ def headline(acceptance_length: float, steps: int, options: dict[str, Any], prof
     for case in STEPS:
         yield measure_step(case, acceptance_length, steps, options, profile)
     for batch_invariant in (False, True):
-        yield measure_prefill(LLAMA, 8192, options | {"batch_invariant": batch_invariant})
+        yield measure_prefill(TARGET, 8192, options | {"batch_invariant": batch_invariant})
     yield measure_top_p(rows=512, vocab=128256)
 
 
@@ -51,10 +51,10 @@ def measure_prefill(shape: str, tokens: int, options: dict[str, Any]) -> Row:
     with subject.load(max_num_seqs=1, max_model_len=tokens + 1, enable_prefix_caching=False) as llm:
         runner = engine_of(llm).runner
         seconds = statistics.median([time_generate(llm, [tokens], [1]) for _ in range(1 + RUNS)][1:])
-        ceilings = measure_ceilings(str(runner.dtype))
-        floor = prefill_floor_seconds(runner.setup.target, ceilings, runner.dtype, tokens)
+        rates = measure_rates(str(runner.dtype))
+        floor = prefill_floor_seconds(runner.config.target, rates, runner.dtype, tokens)
         row = subject.labels(llm) | {"case": "prefill", "batch": 1, "context": tokens}
-        return row | timing_columns(seconds, floor, ceilings) | {"tokens_per_s": tokens / seconds}
+        return row | timing_columns(seconds, floor, rates) | {"tokens_per_s": tokens / seconds}
 
 
 def measure_top_p(rows: int, vocab: int, calls: int = 100) -> Row:
@@ -76,8 +76,8 @@ def measure_top_p(rows: int, vocab: int, calls: int = 100) -> Row:
         jax.block_until_ready([program(logits, slots) for _ in range(calls)])
         return (time.perf_counter() - start) / calls
 
-    seconds, ceilings = statistics.median([run() for _ in range(1 + RUNS)][1:]), measure_ceilings("bfloat16")
+    seconds, rates = statistics.median([run() for _ in range(1 + RUNS)][1:]), measure_rates("bfloat16")
     unused = dict.fromkeys(("shape", "depth", "context", "quantization"))
     row = unused | {"device": jax.devices()[0].device_kind, "case": "top-p", "drafter": "none", "batch": rows}
     row |= {"kernels": "xla", "batch_invariant": False}
-    return row | timing_columns(seconds, logits.nbytes / ceilings.bytes_per_second, ceilings)
+    return row | timing_columns(seconds, logits.nbytes / rates.bytes_per_second, rates)

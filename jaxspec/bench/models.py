@@ -6,9 +6,9 @@ from typing import Any
 
 import jax
 
-from jaxspec.bench.floor import Ceilings
+from jaxspec.bench.floor import DeviceRates
 from jaxspec.config import MAX_DEPTH
-from jaxspec.engine.build import start_jax
+from jaxspec.engine.device.startup import start_jax
 from jaxspec.engine.loop import Loop
 from jaxspec.llm import LLM
 
@@ -22,7 +22,7 @@ class Subject:
     depth: int | None  # None lets the engine choose
     rates: tuple[float, ...]  # of synthetic acceptance; entry i is the chance that i + 1 drafts pass
     options: dict[str, Any]
-    packs: bool = False
+    packs_accepted_tokens: bool = False
 
     def load(self, **options: Any) -> LLM:
         speculative = None
@@ -30,7 +30,7 @@ class Subject:
             speculative = {
                 "model": folder_of(self.drafter),
                 "num_speculative_tokens": self.depth,
-                "disable_padded_drafter_batch": self.packs,
+                "disable_padded_drafter_batch": self.packs_accepted_tokens,
                 "rejection_sample_method": "synthetic",
                 "synthetic_acceptance_rates": (self.rates + (0.0,) * MAX_DEPTH)[
                     : MAX_DEPTH if self.depth is None else self.depth
@@ -46,20 +46,20 @@ class Subject:
             "shape": self.shape,
             "weights": "random",
             "dtype": runner.dtype,
-            "kernels": "xla" if runner.setup.kernels == "xla" else "pallas",
+            "kernels": "xla" if runner.config.kernels == "xla" else "pallas",
             "quantization": llm._frontend.config.quantization,
             "batch_invariant": llm._frontend.config.batch_invariant,
             "drafter": self.drafter,
             "depth": 0 if not drafts else "adaptive" if self.depth is None else self.depth,
-            "disable_padded_drafter_batch": self.packs or None,
+            "disable_padded_drafter_batch": self.packs_accepted_tokens or None,
             "acceptance": f"synthetic {' '.join(f'{rate:.2g}' for rate in self.rates[:3])}" if drafts else None,
         }
 
 
-def timing_columns(seconds: float, floor: float, ceilings: Ceilings) -> Row:
+def timing_columns(seconds: float, floor: float, rates: DeviceRates) -> Row:
     return {
-        "read_tb_s": ceilings.bytes_per_second / 1e12,
-        "matmul_tflop_s": ceilings.flops_per_second / 1e12,
+        "read_tb_s": rates.bytes_per_second / 1e12,
+        "matmul_tflop_s": rates.flops_per_second / 1e12,
         "step_ms": seconds * 1e3,
         "floor_ms": floor * 1e3,
         "share_of_floor": floor / seconds,

@@ -10,14 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxspec.bench.floor import floor_seconds, measure_ceilings
+from jaxspec.bench.floor import floor_seconds, measure_rates
 from jaxspec.bench.models import Row, Subject, engine_of, folder_of, timing_columns
 from jaxspec.config import rates_for_length
-from jaxspec.engine import plans
-from jaxspec.engine.batches import Lease
-from jaxspec.engine.build import start_jax
-from jaxspec.engine.parcel import Parcel
+from jaxspec.engine.device import plans
+from jaxspec.engine.device.startup import start_jax
+from jaxspec.engine.device.transfer import PackedArrays
 from jaxspec.engine.request import Request
+from jaxspec.engine.scheduling.batches import Lease, PageEntry
 from jaxspec.llm import LLM
 from jaxspec.loading.checkpoint import open_checkpoint
 from jaxspec.sampling_params import SamplingParams
@@ -40,7 +40,7 @@ class StepCase(NamedTuple):
     context: int = 1024
     quantization: str | None = None
     batch_invariant: bool = False
-    packs: bool = False
+    packs_accepted_tokens: bool = False
 
     def check(self, steps: int) -> None:
         length = length_after(self.context, self.depth, steps)
@@ -63,30 +63,30 @@ def default_steps() -> int:
 def measure_step(
     case: StepCase, acceptance_length: float, steps: int, options: dict[str, Any], profile: Path | None = None
 ) -> Row:
-    shape, drafter, depth, batch, context, quantization, batch_invariant, packs = case
+    shape, drafter, depth, batch, context, quantization, batch_invariant, packs_accepted_tokens = case
     length = length_after(context, depth, steps)
     max_model_len = max(length, options["max_model_len"] or 0)
     pages = max(
         batch * -(-length // PAGE_SIZE), -(-max_model_len // PAGE_SIZE), options["num_gpu_blocks_override"] or 0
     )
     sizes = {"max_num_seqs": batch, "max_model_len": max_model_len, "num_gpu_blocks_override": pages}
-    subject = Subject(shape, drafter, depth, rates_for_length(acceptance_length), options, packs)
+    subject = Subject(shape, drafter, depth, rates_for_length(acceptance_length), options, packs_accepted_tokens)
     with subject.load(**sizes, quantization=quantization, batch_invariant=batch_invariant) as llm:
         runner = engine_of(llm).runner
         _fill_caches(llm)
-        timing, ceilings = time_steps(llm, batch, context, depth, steps), measure_ceilings(str(runner.dtype))
+        timing, rates = time_steps(llm, batch, context, depth, steps), measure_rates(str(runner.dtype))
         if profile is not None:
             with jax.profiler.trace(profile, create_perfetto_trace=True):
                 time_steps(llm, batch, context, depth, min(steps, 3), runs=1)
         is_fp8 = quantization == "fp8"
-        floor = floor_seconds(runner.setup, ceilings, runner.dtype, batch, timing.mean_context, depth, fp8=is_fp8)
+        floor = floor_seconds(runner.config, rates, runner.dtype, batch, timing.mean_context, depth, fp8=is_fp8)
         memory = runner.programs[runner.decode_shape(batch, depth, length)].memory_analysis()
         return subject.labels(llm) | {
             "batch": batch,
             "context": context,
             "max_model_len": max_model_len,
             "pages": pages,
-            **timing_columns(timing.seconds, floor, ceilings),
+            **timing_columns(timing.seconds, floor, rates),
             "host_ms": timing.host_seconds * 1e3,
             "tokens_per_step": timing.tokens_per_step,
             "tokens_per_s": batch * timing.tokens_per_step / timing.seconds,
@@ -103,17 +103,15 @@ def time_steps(llm: LLM, batch: int, context: int, depth: int, steps: int, runs:
     length = min(limits.max_model_len, length_after(context, depth, steps))
     leases = []
     for slot in range(batch):
-        prompt = rng.integers(runner.setup.target.vocab_size, size=context).tolist()
+        prompt = rng.integers(runner.config.target.vocab_size, size=context).tolist()
         request = Request(prompt, SamplingParams(temperature=0), length, noise_key=slot)
         request.synthetic_rates = speculative.synthetic_rates if speculative else ()
         leases.append(Lease(request, slot, context, context, feeds_drafter=True))
-    table = np.zeros_like(engine_of(llm).scheduler.page_table)
-    table[:batch, : limits.pages_for(length)] = rng.permutation(batch * limits.pages_for(length)).reshape(batch, -1)
+    pages = rng.permutation(batch * limits.pages_for(length)).reshape(batch, -1)
+    runner.assign_pages([PageEntry(slot, column, int(page)) for (slot, column), page in np.ndenumerate(pages)])
     shape = runner.decode_shape(batch, depth, length)
-    program, plan = (
-        runner.programs[shape],
-        jax.device_put(Parcel.of(plans.decode_plan(leases, table, shape.size, shape.table_width))),
-    )
+    program = runner.programs[shape]
+    plan = jax.device_put(PackedArrays.pack(plans.decode_plan(leases, limits, shape.size, shape.table_width)))
 
     times, host_times = [], []
     for count in [3] + [steps] * runs:  # the first run warms up, and the median of the rest is reported
@@ -121,10 +119,10 @@ def time_steps(llm: LLM, batch: int, context: int, depth: int, steps: int, runs:
         jax.block_until_ready(runner.state)
         start = time.perf_counter()
         for step in range(count):
-            runner.state, receipt = program(runner.models, runner.state, plan)
+            runner.state, output = program(runner.weights, runner.state, plan)
             if step == 0:
                 host_times.append(time.perf_counter() - start)
-        receipt.tokens.words.block_until_ready()
+        output.tokens.words.block_until_ready()
         times.append((time.perf_counter() - start) / count)
     growth = np.asarray(runner.state.slots.lengths.copy())[:batch].mean().item() - context
     seconds, host_seconds = statistics.median(times[1:]), statistics.median(host_times[1:])
@@ -134,8 +132,8 @@ def time_steps(llm: LLM, batch: int, context: int, depth: int, steps: int, runs:
 def _fill_caches(llm: LLM) -> None:
     """A GPU computes faster on zeros than on real values."""
     runner = engine_of(llm).runner
-    cache, drafter = jax.tree.map(_random_like, (runner.state.cache, runner.state.drafter))
-    runner.state = runner.state._replace(cache=cache, drafter=drafter)
+    caches, drafter = jax.tree.map(_random_like, (runner.state.caches, runner.state.drafter))
+    runner.state = runner.state._replace(caches=caches, drafter=drafter)
 
 
 @functools.partial(jax.jit, donate_argnums=0, keep_unused=True)

@@ -179,7 +179,9 @@ def _watch_decoding(llm: LLM, batch: int, load: Load) -> Decoding:
 
 def time_generate(llm: LLM, prompt_lens: list[int], output_lens: list[int]) -> float:
     rng, runner = np.random.default_rng(0), engine_of(llm).runner
-    prompts = [{"prompt_token_ids": rng.integers(runner.setup.target.vocab_size, size=n).tolist()} for n in prompt_lens]
+    prompts = [
+        {"prompt_token_ids": rng.integers(runner.config.target.vocab_size, size=n).tolist()} for n in prompt_lens
+    ]
     params = [SamplingParams(temperature=0, max_tokens=n, ignore_eos=True) for n in output_lens]
     runner.state.slots.lengths.block_until_ready()  # steps left over from the run before
     start = time.perf_counter()

@@ -50,7 +50,7 @@ def step(
     json_file: JsonFile = None,
     quantization: Annotated[str | None, Option(help="fp8.")] = None,
     batch_invariant: Annotated[bool, Option("--batch-invariant")] = False,
-    packs: Annotated[bool, Option("--disable-padded-drafter-batch")] = False,
+    packs_accepted_tokens: Annotated[bool, Option("--disable-padded-drafter-batch")] = False,
     suite: Annotated[Suite | None, Option(help="A fixed list of cases for an 80 GB GPU, instead of a sweep.")] = None,
     plot_file: Annotated[Path | None, Option("--plot", help="Draw the rows to this .png or .svg file.")] = None,
     profile: Annotated[Path | None, Option(help="Write a trace of a few steps of each case to this folder.")] = None,
@@ -62,7 +62,9 @@ def step(
     from jaxspec.bench.report import report
     from jaxspec.bench.step import StepCase, default_steps, measure_step
 
-    if suite and (shape or quantization or batch_invariant or packs or (drafter, depth, batch, context) != UNSWEPT):
+    if suite and (
+        shape or quantization or batch_invariant or packs_accepted_tokens or (drafter, depth, batch, context) != UNSWEPT
+    ):
         raise ValueError("--suite chooses the shapes, drafters, depths, batches, contexts and modes itself")
     if plot_file is not None:
         plot.check(plot_file)
@@ -78,7 +80,8 @@ def step(
     drafting = [(name, k) for name in drafter for k in ([0] if name == "none" else depth)]
     sweep = itertools.product(shape or [default_shape()], drafting, batch, context)
     cases = [
-        StepCase(name, *pair, rows, length, quantization, batch_invariant, packs) for name, pair, rows, length in sweep
+        StepCase(name, *pair, rows, length, quantization, batch_invariant, packs_accepted_tokens)
+        for name, pair, rows, length in sweep
     ]
     for case in [] if suite else cases:
         case.check(steps)

@@ -1,1 +1,1 @@
-"""The ways to guess the next tokens. The step knows them only through `Drafter`."""
+"""The ways to guess the next tokens. Other packages know them only through `Drafter` and `DrafterNeeds`."""

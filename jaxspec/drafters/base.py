@@ -1,24 +1,30 @@
-"""What the step asks of a drafter."""
+"""What the engine asks of a drafter."""
 
 import abc
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jaxspec.models.heads import Features
-from jaxspec.models.layers import Weights
+from jaxspec.drafters.needs import DrafterNeeds
+from jaxspec.models.base import Network
 from jaxspec.sampling.rows import Rows
 from jaxspec.sampling.verifiers import Drafts
+from jaxspec.specs.caches import ArraySpecs, CacheSpec
+from jaxspec.specs.token_batch import Features
+from jaxspec.specs.weights import Weights, WeightSpec
 from jaxspec_kernels.attention import Segments
 
-DrafterState = Any  # a pytree of arrays, donated with the rest of the state
+DrafterState = Any  # arrays, in the structure that `Drafter.state_arrays` returns
 
 
 @runtime_checkable
 class Choose(Protocol):
-    """Turns a drafter's logits from the position `offset` past each row's end on into the target's token ids."""
+    """Picks drafts from logits, and returns them as the target's token ids.
+
+    The first logits are for the position `offset` past each row's end. `ids` are the target's ids for a reduced
+    vocabulary.
+    """
 
     def __call__(
         self,
@@ -28,32 +34,52 @@ class Choose(Protocol):
     ) -> Int[Array, "rows *width"]: ...
 
 
+class Pass(NamedTuple):
+    """One run of `width` tokens for each row through some weights and caches."""
+
+    weights: tuple[WeightSpec, ...]
+    caches: tuple[CacheSpec, ...]
+    width: int
+
+
 @dataclass(frozen=True)
 class Drafter(abc.ABC):
-    """A static, hashable description; weights and state are passed in. Its pages share the target's page table."""
+    """A frozen, hashable description; its weights and state are passed in. It shares the target's page table."""
 
     @property
-    def taps(self) -> tuple[int, ...]:
-        """Which of the target's hidden states make up `features`. With none, their last axis is empty."""
-        return ()
+    def needs(self) -> DrafterNeeds:
+        return DrafterNeeds()
 
-    def initial_state(self, num_slots: int, num_pages: int, page_size: int, dtype: DTypeLike) -> DrafterState:
-        return ()
+    @property
+    def network(self) -> Network | None:
+        """What the engine loads for it, if anything."""
+        return None
+
+    @abc.abstractmethod
+    def state_arrays(self, page_size: int) -> ArraySpecs: ...
+
+    def borrow(self, own: Weights, target: Weights) -> Weights:
+        """All the weights that it runs with, given its own and the target's."""
+        return own
+
+    def passes(self, depth: int) -> list[Pass]:
+        """The work of one round, for the benchmark's floor."""
+        return []
 
     def prefill(
         self, weights: Weights, state: DrafterState, rows: Rows, segments: Segments, features: Features
     ) -> DrafterState:
-        """Takes in tokens that the slots already hold: a chunk of the prompt, or what it missed at depth 0."""
+        """Caches tokens that the slots already hold: a chunk of the prompt, or those generated while it was unused."""
         return state
 
     def observe(
         self, weights: Weights, state: DrafterState, rows: Rows, segments: Segments, features: Features
     ) -> DrafterState:
-        """Ends every round, at any depth. The real tokens of `segments` are the ones that the target kept."""
+        """Called at the end of every round, at any depth. `segments` cover the tokens that the target kept."""
         return state
 
     @abc.abstractmethod
     def propose(
         self, weights: Weights, state: DrafterState, rows: Rows, usable: Int[Array, "rows"], depth: int, choose: Choose
     ) -> tuple[Drafts, DrafterState]:
-        """Guesses `depth` tokens for each row. Only a row's first `usable` count, and only those have pages."""
+        """Guesses `depth` tokens for each row. Only a row's first `usable` drafts are verified, and have pages."""

@@ -25,7 +25,7 @@ def draft_chain(
     def extend(loop: tuple[Any, Array, Array], _: None) -> tuple[tuple[Any, Array, Array], Array]:
         carry, tokens, offset = loop
         carry, logits = draft(carry, tokens[:, -1], offset)
-        # Shifted in, since storing by the counter would keep the loop out of the step's CUDA graph.
+        # Shift the new token in from the right. XLA cannot capture a loop in a CUDA graph if it indexes by its counter.
         tokens = jnp.concatenate([tokens[:, 1:], choose(logits, offset, ids)[:, None]], axis=1)
         return (carry, tokens, offset + 1), logits
 

@@ -3,50 +3,68 @@
 from dataclasses import dataclass
 
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
-from jaxspec.drafters.base import Choose, Drafter
+from jaxspec.config import SpeculativeConfig
+from jaxspec.drafters.base import Choose, Drafter, Pass
 from jaxspec.drafters.chain import draft_chain
-from jaxspec.models.config import ModelConfig
-from jaxspec.models.heads import Features
-from jaxspec.models.layers import Weights
-from jaxspec.models.transformer import Cache, Transformer, empty_cache
+from jaxspec.drafters.needs import DrafterNeeds
+from jaxspec.models.base import Model
 from jaxspec.sampling.rows import Rows
 from jaxspec.sampling.verifiers import Drafts
+from jaxspec.specs.caches import ArraySpecs, Caches, arrays_of, has_slot_state
+from jaxspec.specs.token_batch import Features, TokenBatch
+from jaxspec.specs.weights import Weights
 from jaxspec_kernels import Kernels
 from jaxspec_kernels.attention import Segments
 
 
 @dataclass(frozen=True)
 class DraftModel(Drafter):
-    config: ModelConfig
+    model: Model
     kernels: Kernels
-    target_vocab_size: int  # the two may pad one tokenizer's vocabulary to different sizes
+    target_vocab_size: int  # the two models may pad one tokenizer's vocabulary to different sizes
 
-    def initial_state(self, num_slots: int, num_pages: int, page_size: int, dtype: DTypeLike) -> Cache:
-        return empty_cache(self.config, num_pages, page_size, dtype)
+    @classmethod
+    def build(cls, options: SpeculativeConfig, model: Model, target: Model, kernels: Kernels) -> Drafter:
+        if has_slot_state(model.caches()):
+            raise ValueError("a model with recurrent layers cannot be a draft model, since it cannot undo a draft")
+        return cls(model, kernels, target.vocab_size)
 
-    def prefill(self, weights: Weights, state: Cache, rows: Rows, segments: Segments, features: Features) -> Cache:
-        tokens = rows.select(segments.rows).tokens_at(segments.positions(features.shape[1]))
-        return Transformer(self.config, weights, self.kernels)(tokens, state, segments)[1]
+    @property
+    def needs(self) -> DrafterNeeds:
+        return DrafterNeeds(has_cache=True)
+
+    @property
+    def network(self) -> Model:
+        return self.model
+
+    def state_arrays(self, page_size: int) -> ArraySpecs:
+        return arrays_of(self.model.caches(), page_size)
+
+    def passes(self, depth: int) -> list[Pass]:
+        return [Pass(self.model.weights(), self.model.caches(), 1)] * depth
+
+    def prefill(self, weights: Weights, state: Caches, rows: Rows, segments: Segments, features: Features) -> Caches:
+        tokens = rows.owners_of(segments).tokens_at(segments.positions(features.shape[1]))
+        return self.model.forward(weights, state, TokenBatch(tokens, segments), self.kernels).caches
 
     def propose(
-        self, weights: Weights, state: Cache, rows: Rows, usable: Int[Array, "rows"], depth: int, choose: Choose
-    ) -> tuple[Drafts, Cache]:
-        model = Transformer(self.config, weights, self.kernels)
-
-        def draft(cache: Cache, tokens: Array, offset: Array | int) -> tuple[Cache, Array]:
+        self, weights: Weights, state: Caches, rows: Rows, usable: Int[Array, "rows"], depth: int, choose: Choose
+    ) -> tuple[Drafts, Caches]:
+        def draft(caches: Caches, tokens: Array, offset: Array | int) -> tuple[Caches, Array]:
             """Feeds one or more tokens that end just before `offset`."""
             tokens = tokens.reshape(len(tokens), -1)
             width = tokens.shape[1]
             segments = rows.segments(rows.lengths + offset - width, jnp.where(offset < usable, width, 0))
-            hidden, cache = model(tokens, cache, segments)
-            return cache, model.logits(hidden[:, -1])[:, : self.target_vocab_size]
+            result = self.model.forward(weights, caches, TokenBatch(tokens, segments), self.kernels)
+            logits = self.model.logits(weights, result.hidden[:, -1], self.kernels)
+            return result.caches, logits[:, : self.target_vocab_size]
 
-        # A round's last draft is never fed. Starting two tokens back catches up on it without a pass of its own.
-        cache, logits = draft(state, rows.tokens_at(rows.next_positions(2) - 2), 0)
+        # The previous round never fed its last draft. If that was accepted, feeding the last two tokens caches it.
+        caches, logits = draft(state, rows.tokens_at(rows.next_positions(2) - 2), 0)
         first = choose(logits, 0)
-        later, cache = draft_chain(draft, cache, first, range(1, depth), choose)
+        later, caches = draft_chain(draft, caches, first, range(1, depth), choose)
+        assert later.logits is not None
         tokens = jnp.concatenate([first[:, None], later.tokens], axis=1)
-        return Drafts(tokens, jnp.concatenate([logits[:, None], later.logits], axis=1)), cache  # type: ignore[list-item]
+        return Drafts(tokens, jnp.concatenate([logits[:, None], later.logits], axis=1)), caches

@@ -1,20 +1,27 @@
-"""Prompt lookup: find where the last few tokens occurred before, and guess that what followed follows again."""
+"""Prompt lookup: find an earlier occurrence of the last few tokens, and draft the tokens that followed it.
 
+A request may also bring a prediction of its output, such as the file that it edits. That is searched in the same way.
+"""
+
+import functools
 from dataclasses import dataclass
 
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
+from jaxspec.config import SpeculativeConfig
 from jaxspec.drafters.base import Choose, Drafter
-from jaxspec.models.layers import Weights
-from jaxspec.sampling.rows import NO_TOKEN, Rows
+from jaxspec.models.base import Model
+from jaxspec.sampling.rows import NO_TOKEN, Rows, scan_widths
 from jaxspec.sampling.verifiers import Drafts
+from jaxspec.specs.caches import ArraySpec
+from jaxspec.specs.weights import Weights
+from jaxspec_kernels import Kernels
 
-PREDICTION_WINDOW = 16  # long enough to tell similar lines of a file apart
-SURE_MATCH = 4  # a shorter match may be chance, and is not remembered
-START = -2  # stands before the prediction and before the output, so that their beginnings match
+PREDICTION_WINDOW = 16  # tokens to match against a prediction, enough to tell similar lines of a file apart
+SURE_MATCH = 4  # a shorter match may be chance, so it does not update the shift
+START = -2  # a token imagined before both the prediction and the output, so that their beginnings match
 
 
 @dataclass(frozen=True)
@@ -24,45 +31,58 @@ class NgramLookup(Drafter):
     shortest: int
     longest: int
 
-    def initial_state(self, num_slots: int, num_pages: int, page_size: int, dtype: DTypeLike) -> Int[Array, "slots"]:
-        return jnp.zeros(num_slots, jnp.int32)
+    @classmethod
+    def build(cls, options: SpeculativeConfig, network: None, target: Model, kernels: Kernels) -> Drafter:
+        return cls(*options.lookup_range)
+
+    def state_arrays(self, page_size: int) -> ArraySpec:
+        return ArraySpec("slot", (), dtype="int32")
 
     def propose(
         self, weights: Weights, state: Array, rows: Rows, usable: Int[Array, "rows"], depth: int, choose: Choose
     ) -> tuple[Drafts, Array]:
-        tokens, matched = self._from_history(rows, depth)
+        def without_predictions(width: int) -> tuple[Array, Array]:
+            return self._from_history(rows, depth, width)[0], state
 
-        def prefer_prediction() -> tuple[Array, Array]:
-            predicted, predicted_match, shifts = _from_prediction(rows, rows.of(state), depth)
+        def with_predictions(width: int) -> tuple[Array, Array]:
+            tokens, matched = self._from_history(rows, depth, min(width, rows.context))
+            predicted, predicted_match, shifts = _from_prediction(rows, rows.gather(state), depth, width)
             better = (predicted_match > 0) & (predicted_match >= matched)
             return jnp.where(better[:, None], predicted, tokens), state.at[rows.slots].set(shifts, mode="drop")
 
-        any_prediction = rows.any(rows.settings.prediction_length > 0)
-        drafts, new_state = lax.cond(any_prediction, prefer_prediction, lambda: (tokens, state))
-        return Drafts(drafts), new_state
+        # Every branch on a GPU has a fixed cost, so one switch chooses both the kind of search and its width.
+        prediction_lengths = rows.settings.prediction_length
+        widths, prediction_widths = scan_widths(rows.context), scan_widths(rows.table.predictions.shape[1])
+        branches = [functools.partial(without_predictions, width) for width in widths]
+        branches += [functools.partial(with_predictions, width) for width in prediction_widths]
+        index = jnp.where(
+            rows.any(prediction_lengths > 0),
+            len(widths) + rows.first_that_holds(prediction_widths, jnp.maximum(rows.lengths, prediction_lengths)),
+            rows.first_that_holds(widths, rows.lengths),
+        )
+        drafts, state = lax.switch(index, branches)
+        return Drafts(drafts), state
 
-    def _from_history(self, rows: Rows, depth: int) -> tuple[Array, Array]:
+    def _from_history(self, rows: Rows, depth: int, width: int) -> tuple[Array, Array]:
         """What followed the latest occurrence of the longest suffix, and that suffix's length."""
-        history, lengths = rows.history, rows.lengths[:, None]
-        size = history.shape[1]
-        index = jnp.arange(size)
-        matches = _match_lengths(history, _suffix(rows, self.longest, since=jnp.zeros_like(lengths)), before=NO_TOKEN)
-        best = jnp.where((index < lengths) & (matches >= self.shortest), matches * size + index, 0).max(axis=1)
-        matched, start = best // size, best[:, None] % size
-        # A continuation that reaches the end of the text is a loop, and goes round again.
+        lengths, index = rows.lengths[:, None], jnp.arange(width)
+        suffix = _suffix(rows, self.longest, since=jnp.zeros_like(lengths))
+        matches = _match_lengths(rows.history(width), suffix, before=NO_TOKEN)
+        best = jnp.where((index < lengths) & (matches >= self.shortest), matches * width + index, 0).max(axis=1)
+        matched, start = best // width, best[:, None] % width
+        # If the continuation reaches the end of the text, the text is repeating, so the drafts repeat it again.
         tokens = rows.tokens_at(start + jnp.arange(depth) % jnp.maximum(lengths - start, 1))
         return jnp.where(matched[:, None] > 0, tokens, NO_TOKEN), matched
 
 
-def _from_prediction(rows: Rows, shifts: Int[Array, "rows"], depth: int) -> tuple[Array, Array, Array]:
-    """Of the places where the prediction matches the output longest, continues the one nearest the last shift."""
-    s, prediction = rows.settings, rows.of(rows.table.predictions)
-    size = prediction.shape[1]
-    index = jnp.arange(size)
+def _from_prediction(rows: Rows, shifts: Int[Array, "rows"], depth: int, width: int) -> tuple[Array, Array, Array]:
+    """The drafts, the length of their match and the new shifts. Of equal matches, the nearest to the last one wins."""
+    s, prediction, index = rows.settings, rows.gather(rows.table.predictions[:, :width]), jnp.arange(width)
     matches = _match_lengths(prediction, _suffix(rows, PREDICTION_WINDOW, s.prompt_length[:, None]), before=START)
     matches = jnp.where(index < s.prediction_length[:, None], matches, 0)
     matched, written = matches.max(axis=1), rows.lengths - s.prompt_length
-    shifts = jnp.where(written > 1, shifts, 0)  # in a request's first round the shift is the last owner's
+    # Reset the shift on a request's first step. The slot still holds the previous request's value.
+    shifts = jnp.where(written > 1, shifts, 0)
     distance = jnp.abs(index - (written + shifts)[:, None])
     start = jnp.where(matches == matched[:, None], distance, jnp.iinfo(distance.dtype).max).argmin(axis=1)
     positions = start[:, None] + jnp.arange(depth)
@@ -72,6 +92,7 @@ def _from_prediction(rows: Rows, shifts: Int[Array, "rows"], depth: int) -> tupl
 
 
 def _suffix(rows: Rows, length: int, since: Int[Array, "rows 1"]) -> Int[Array, "rows length"]:
+    """Each row's last tokens, with START in the place of those before the position `since`."""
     positions = rows.next_positions(length) - length
     return jnp.where(positions >= since, rows.tokens_at(positions), START)
 

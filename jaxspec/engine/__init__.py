@@ -1,1 +1,1 @@
-"""The host: it plans steps ahead of the device, and hears their results late."""
+"""The host side of the engine. It plans steps ahead of the device, and reads their results later."""

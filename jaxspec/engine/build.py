@@ -1,61 +1,59 @@
-"""From options to a running engine. Whatever can be refused is refused before the weights load."""
+"""Builds an engine from its options. Everything that can be refused is refused before the weights load."""
 
-import contextlib
-import os
 from dataclasses import replace
-from pathlib import Path
-
-import jax
-from jax.experimental.compilation_cache import compilation_cache
 
 from jaxspec import checks
 from jaxspec.config import MAX_DEPTH, EngineConfig, SpeculativeConfig
-from jaxspec.drafters.base import Drafter
-from jaxspec.drafters.block import BlockDrafter
-from jaxspec.drafters.draft_model import DraftModel
-from jaxspec.drafters.eagle import Eagle
-from jaxspec.drafters.ngram import NgramLookup
-from jaxspec.engine.depth import FIRST_DEPTH, LADDER
-from jaxspec.engine.devices import choose_mesh, splits_drafter
-from jaxspec.engine.kernel_choice import choose_kernels
+from jaxspec.drafters.methods import build_drafter
+from jaxspec.drafters.needs import DrafterNeeds
+from jaxspec.engine.device.kernel_choice import choose_kernels, why_caches_use_xla
+from jaxspec.engine.device.memory import DrafterMemory, plan_limits
+from jaxspec.engine.device.runner import Runner
+from jaxspec.engine.device.sharding import choose_mesh, splits_drafter
+from jaxspec.engine.device.startup import default_dtype, start_jax
 from jaxspec.engine.loop import Loop, Policy
-from jaxspec.engine.memory import plan_limits
-from jaxspec.engine.runner import Runner
-from jaxspec.engine.scheduler import DrafterNeeds
+from jaxspec.engine.scheduling.depth import DEPTHS, FIRST_DEPTH
 from jaxspec.engine.thread import Engine
 from jaxspec.loading.checkpoint import Checkpoint, load_weights
 from jaxspec.loading.placement import Placement
 from jaxspec.loading.random import random_weights
-from jaxspec.models.config import ModelConfig
-from jaxspec.models.head_config import HeadConfig
-from jaxspec.models.heads import with_borrowed
-from jaxspec.models.layers import Weights
+from jaxspec.models.base import Model
 from jaxspec.sampling.verifiers import RejectionVerifier, SyntheticVerifier, Verifier
-from jaxspec.step.state import Models, Setup
-from jaxspec_kernels import Kernels
+from jaxspec.specs.caches import has_slot_state
+from jaxspec.specs.weights import Weights
+from jaxspec.step.state import EngineWeights, StepConfig
+
+VERIFIERS = {"coupled": Verifier, "standard": RejectionVerifier, "synthetic": SyntheticVerifier}
 
 
-def build_engine(config: EngineConfig, target: Checkpoint, draft: Checkpoint | None) -> Engine:
-    device = start_jax(config.gpu_memory_utilization)
-    on_cpu, speculative = device.platform == "cpu", config.speculative_config
-    dtype = config.dtype if config.dtype != "auto" else "float32" if on_cpu else "bfloat16"
-    shapes = [checkpoint.config for checkpoint in (target, draft) if checkpoint is not None]
-    head = draft.config if draft is not None and isinstance(draft.config, HeadConfig) else None
-    kernels = choose_kernels(config, device, dtype, shapes)
-    mesh = choose_mesh(config.tensor_parallel_size, target.config)
+def build_engine(config: EngineConfig, target: Checkpoint[Model], draft: Checkpoint | None) -> Engine:
+    device, speculative, model = start_jax(config.gpu_memory_utilization), config.speculative_config, target.config
+    dtype, networks = default_dtype(config, device), [each.config for each in (target, draft) if each is not None]
+    kernels = choose_kernels(config, device, dtype, networks)
+    draft_network = None if draft is None else draft.config
+    drafter = None if speculative is None else build_drafter(speculative, draft_network, model, kernels)
+
+    mesh = choose_mesh(config.tensor_parallel_size, model)
     placement = Placement(fp8=config.quantization == "fp8", mesh=mesh)
-    draft_placement = replace(placement, splits=splits_drafter(config, None if draft is None else draft.config))
-    max_depth, adapts = _depth(speculative, head)
+    draft_placement = replace(placement, splits=splits_drafter(config, drafter))
+    step = StepConfig(model, drafter, _verifier(speculative), kernels, config.block_size, mesh, draft_placement.shards)
+    # A target that drafts for itself uses one copy of its weights for both.
+    is_twin = draft is not None and (draft.folder, draft_placement.shards) == (target.folder, placement.shards)
+    max_depth, adapts_depth = _depth(speculative, step.needs)
     limits = plan_limits(
         config,
-        shapes,
+        model,
         dtype,
         max_depth=max_depth,
-        adapts_depth=adapts,
-        uses_xla_attention=kernels == "xla",
+        adapts_depth=adapts_depth,
+        uses_xla_attention=kernels == "xla" or why_caches_use_xla(networks, config.block_size) is not None,
         device=device,
         placement=placement,
-        draft_placement=draft_placement,
+        drafter=DrafterMemory(
+            weights=() if draft is None or is_twin else draft.config.weights(),
+            state=() if drafter is None else drafter.state_arrays(config.block_size),
+            placement=draft_placement,
+        ),
     )
 
     def load(checkpoint: Checkpoint, placement: Placement) -> Weights:
@@ -63,67 +61,34 @@ def build_engine(config: EngineConfig, target: Checkpoint, draft: Checkpoint | N
             return random_weights(checkpoint.config, dtype, seed=0, placement=placement)
         return load_weights(checkpoint, dtype, placement)
 
-    weights = load(target, placement)
-    is_twin = draft is not None and (draft.folder, draft_placement.shards) == (target.folder, placement.shards)
-    draft_weights = {} if draft is None else weights if is_twin else load(draft, draft_placement)
-    models = Models(weights, draft_weights if head is None else with_borrowed(draft_weights, weights))
-    drafter = None if speculative is None else _drafter(speculative, kernels, *shapes)
-    setup = Setup(
-        target.config, drafter, _verifier(speculative), kernels, limits.page_size, mesh, draft_placement.shards > 1
+    target_weights = load(target, placement)
+    own = {} if draft is None else target_weights if is_twin else load(draft, draft_placement)
+    weights = EngineWeights(target_weights, {} if drafter is None else drafter.borrow(own, target_weights))
+    policy = Policy(
+        max_depth=max_depth,
+        adapts_depth=adapts_depth,
+        drafter=step.needs if max_depth > 0 else replace(step.needs, has_cache=False),
+        # A cached prefix restores only pages, which is not enough for a model that also keeps state in its slot.
+        caches_prefixes=config.enable_prefix_caching and not has_slot_state(model.caches()),
+        # A third step keeps a GPU busy when the host is briefly late. On a CPU it would only be wasted after a stop.
+        steps_in_flight=1 if not config.async_scheduling else 2 if device.platform == "cpu" else 3,
     )
-    # On a GPU a third step in flight rides out the host's hiccups. On a CPU it would only be wasted after a stop.
-    steps_in_flight = 1 if not config.async_scheduling else 2 if on_cpu else 3
-    needs = DrafterNeeds(
-        draft is not None and max_depth > 0, observes=head is not None, looks_ahead=isinstance(drafter, Eagle)
-    )
-    policy = Policy(max_depth, adapts, needs, config.enable_prefix_caching, steps_in_flight)
-    return Engine(Loop(Runner(setup, models, limits, dtype), policy))
+    return Engine(Loop(Runner(step, weights, limits, dtype), policy))
 
 
-def start_jax(gpu_memory_utilization: float = EngineConfig.gpu_memory_utilization) -> jax.Device:
-    """Turns the persistent compile cache on, and lets JAX reserve the share of the GPU that was asked for."""
-    if jax.config.jax_compilation_cache_dir is None:
-        with contextlib.suppress(OSError, RuntimeError):  # a home that cannot be written only costs compile time
-            folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "jaxspec" / "programs"
-            folder.mkdir(parents=True, exist_ok=True)
-            compilation_cache.set_cache_dir(str(folder))
-            compilation_cache.reset_cache()
-    if {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & os.environ.keys():
-        return jax.devices()[0]
-    os.environ["XLA_CLIENT_MEM_FRACTION"] = str(gpu_memory_utilization)  # read once, when the backend starts
-    try:
-        return jax.devices()[0]
-    finally:
-        del os.environ["XLA_CLIENT_MEM_FRACTION"]
-
-
-def _drafter(
-    speculative: SpeculativeConfig, kernels: Kernels, target: ModelConfig, draft: ModelConfig | None = None
-) -> Drafter:
-    if draft is None:
-        return NgramLookup(*speculative.lookup_range)
-    if isinstance(draft, HeadConfig):
-        kind = BlockDrafter if draft.drafts_blocks else Eagle
-        return kind(draft, kernels, packs=speculative.disable_padded_drafter_batch)
-    return DraftModel(draft, kernels, target.vocab_size)
-
-
-def _depth(speculative: SpeculativeConfig | None, head: HeadConfig | None) -> tuple[int, bool]:
+def _depth(speculative: SpeculativeConfig | None, needs: DrafterNeeds) -> tuple[int, bool]:
     """The greatest depth, and whether the engine may choose lower ones."""
     if speculative is None:
         return 0, False
-    block_depth = min(head.max_depth, MAX_DEPTH) if head and head.max_depth else None
+    limit = needs.max_depth and min(needs.max_depth, MAX_DEPTH)
     if (depth := speculative.num_speculative_tokens) is not None:
-        return checks.integer(
-            "num_speculative_tokens, for this head's block size,", depth, 0, block_depth or depth
-        ), False
-    if speculative.rejection_sample_method == "standard":  # its text depends on the depth
-        return block_depth or FIRST_DEPTH, False
-    return block_depth or LADDER[-1], True
+        return checks.integer("num_speculative_tokens, for this head's block size,", depth, 0, limit or depth), False
+    if speculative.rejection_sample_method == "standard":  # its text depends on the depth, so that must be fixed
+        return limit or FIRST_DEPTH, False
+    return limit or DEPTHS[-1], True
 
 
 def _verifier(speculative: SpeculativeConfig | None) -> Verifier:
     if speculative is None:
         return Verifier()
-    kinds = {"coupled": Verifier, "standard": RejectionVerifier, "synthetic": SyntheticVerifier}
-    return kinds[speculative.rejection_sample_method](speculative.samples_drafts)
+    return VERIFIERS[speculative.rejection_sample_method](speculative.samples_drafts)

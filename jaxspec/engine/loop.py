@@ -8,14 +8,15 @@ from dataclasses import dataclass
 
 import jax
 
-from jaxspec.engine.batches import Decode, Prefill
-from jaxspec.engine.depth import AdaptiveDepth, FixedDepth
-from jaxspec.engine.programs import Kind, Shape
-from jaxspec.engine.receipt import Receipt
+from jaxspec.drafters.needs import DrafterNeeds
+from jaxspec.engine.device.programs import Kind, Shape
+from jaxspec.engine.device.runner import Runner
+from jaxspec.engine.device.transfer import StepOutput
 from jaxspec.engine.request import Request, Sink
 from jaxspec.engine.results import Counters, Results
-from jaxspec.engine.runner import Runner
-from jaxspec.engine.scheduler import DrafterNeeds, Scheduler
+from jaxspec.engine.scheduling.batches import Decode, Prefill
+from jaxspec.engine.scheduling.depth import AdaptiveDepth, FixedDepth
+from jaxspec.engine.scheduling.scheduler import Scheduler
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class _PendingStep:
     """A step that has been launched, and whose results have not been collected."""
 
     batch: Prefill | Decode
-    receipt: Receipt
+    output: StepOutput
     launched_at: float
     is_timed: bool  # False if its duration includes other work, such as a compile, and would mislead adaptive depth.
 
@@ -110,21 +111,21 @@ class Loop:
     def _launch(self, batch: Prefill | Decode) -> None:
         programs = self.runner.programs.compiled
         num_programs, now = len(programs), time.perf_counter()
-        receipt = self.runner.launch(batch, self.scheduler.page_table)
-        self._in_flight.append(_PendingStep(batch, receipt, now, isinstance(batch, Decode) and not batch.catch_up))
+        output = self.runner.launch(batch)
+        self._in_flight.append(_PendingStep(batch, output, now, isinstance(batch, Decode) and not batch.catch_up))
         if len(programs) > num_programs:
             for pending in self._in_flight:
                 pending.is_timed = False
 
     def _collect(self, pending: _PendingStep) -> None:
-        batch, results = pending.batch, Results(pending.receipt, self.scheduler, self.counters)
+        batch, results = pending.batch, Results(pending.output, self.scheduler, self.counters)
         started, self._last_result_at = max(pending.launched_at, self._last_result_at), time.perf_counter()
         if isinstance(batch, Prefill):
             results.deliver_prefill(batch)
             if self._in_flight and self.policy.drafter.has_cache:
                 self._in_flight[0].is_timed = False  # That step also waits for the drafter's prefill.
         else:
-            results.deliver_decode(batch, self.policy.max_depth if self.runner.setup.drafter else None)
+            results.deliver_decode(batch, self.policy.max_depth if self.runner.config.drafter else None)
             # If no row continues, the step may have run only finished rows, which is faster than a real step.
             seconds = self._last_result_at - started if pending.is_timed and results.accepted else None
             self.depth.record(len(batch.leases), batch.context, batch.depth, results.accepted, seconds)
@@ -140,7 +141,7 @@ class Loop:
 
     def _discard_pending_steps(self) -> None:
         """Waits until the device is idle. The arrays of a failed step raise when awaited, which no longer matters."""
-        for array in jax.tree.leaves(([pending.receipt for pending in self._in_flight], self.runner.state)):
+        for array in jax.tree.leaves(([pending.output for pending in self._in_flight], self.runner.state)):
             with contextlib.suppress(Exception):
                 array.block_until_ready()
         self._in_flight.clear()
@@ -154,10 +155,6 @@ class Loop:
         def is_compiled(rows: int, depth: int, context: int) -> bool:
             return runner.decode_shape(rows, depth, context + depth) in programs.compiled
 
-        def mean_compile_seconds() -> float:
-            # The admission program compiles almost at once, so it is left out of the mean.
-            return programs.compile_seconds / max(1, len(programs.compiled) - 1)
-
         if self.policy.adapts_depth:
-            return AdaptiveDepth(self.policy.max_depth, is_compiled, self.limits, mean_compile_seconds)
+            return AdaptiveDepth(self.policy.max_depth, is_compiled, self.limits, programs.mean_compile_seconds)
         return FixedDepth(self.policy.max_depth, is_compiled)

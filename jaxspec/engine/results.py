@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from jaxspec.engine.batches import Decode, Prefill
-from jaxspec.engine.receipt import Receipt
+from jaxspec.engine.device.transfer import StepOutput
 from jaxspec.engine.request import Request, Scores
-from jaxspec.engine.scheduler import Scheduler
+from jaxspec.engine.scheduling.batches import Decode, Prefill
+from jaxspec.engine.scheduling.scheduler import Scheduler
 from jaxspec.outputs import FinishReason, SpeculativeMetrics
 from jaxspec.sampling.logprobs import Logprobs
 from jaxspec.sampling.rows import NO_TOKEN
@@ -39,9 +39,9 @@ class Counters:
 class Results:
     """One step's results on the host. The constructor waits for the step to finish."""
 
-    def __init__(self, receipt: Receipt, scheduler: Scheduler, counters: Counters) -> None:
-        self.receipt, self.scheduler, self.counters = receipt, scheduler, counters
-        tokens, drafts, finish = receipt.tokens.fetch()
+    def __init__(self, output: StepOutput, scheduler: Scheduler, counters: Counters) -> None:
+        self.output, self.scheduler, self.counters = output, scheduler, counters
+        tokens, drafts, finish = output.tokens.to_host()
         self.tokens, self.drafts, self.finish = _without_padding(tokens), _without_padding(drafts), finish.tolist()
         self.accepted: list[int] = []  # The number of accepted drafts for each row that has not finished.
         self.to_report: list[Request] = []  # The requests whose callers are due an update.
@@ -84,15 +84,15 @@ class Results:
         kept = request.extend(tokens, FINISH_REASONS.get(self.finish[row]))
         self.counters.generated_tokens += kept
         if (count := request.params.logprobs) is not None:
-            self._logprobs = self._logprobs or self.receipt.logprobs.fetch()
+            self._logprobs = self._logprobs or self.output.logprobs.to_host()
             request.logprobs += [_scores(self._logprobs, (row, i), tokens[i], count) for i in range(kept)]
         if request.finished or (request.streams and kept):
             self.to_report.append(request)
         return kept
 
     def _take_prompt_logprobs(self, request: Request, end: int, offset: int) -> None:
-        assert self.receipt.prompt_logprobs is not None
-        logprobs, width = self.receipt.prompt_logprobs.fetch(), self.scheduler.limits.segment_width
+        assert self.output.prompt_logprobs is not None
+        logprobs, width = self.output.prompt_logprobs.to_host(), self.scheduler.limits.segment_width
         for position in range(len(request.prompt_logprobs), min(end, request.prompt_length - 1)):
             index, token = divmod(position + offset, width), request.tokens[position + 1]
             request.prompt_logprobs.append(_scores(logprobs, index, token, request.params.prompt_logprobs or 0))

@@ -1,1 +1,1 @@
-"""Models' configs and weights: from the Hugging Face hub, from a folder, or made up."""
+"""Gets a network's config and weights from the Hugging Face hub or a folder, or makes random weights."""

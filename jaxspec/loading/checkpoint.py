@@ -5,72 +5,69 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Generic, TypeVar
 
 import numpy as np
 from jax.typing import DTypeLike
 
 from jaxspec import checks
-from jaxspec.loading.config import Json, parse_config
-from jaxspec.loading.files import StoredTensor, read_json
-from jaxspec.loading.head_kind import detect_method, may_be_head, method_in_config
-from jaxspec.loading.head_layout import match_head_tensors, with_standard_names
-from jaxspec.loading.hub import fetch_folder, fetch_subfolder
-from jaxspec.loading.layout import match_tensors
-from jaxspec.loading.native import WEIGHTS, is_native, load_native_weights, read_native
+from jaxspec.loading.draft_nets.kind import detect_method, may_be_draft_net, method_in_config
+from jaxspec.loading.draft_nets.tensors import match_draft_net_tensors, with_standard_names
+from jaxspec.loading.files.hub import fetch_folder, fetch_subfolder
+from jaxspec.loading.files.readers import StoredTensor, read_json
+from jaxspec.loading.files.weight_files import draft_net_tensors, model_tensors
+from jaxspec.loading.native.checkpoint import WEIGHTS, is_native, load_native_weights, read_native
 from jaxspec.loading.placement import AS_STORED, Placement
-from jaxspec.loading.weight_files import head_tensors, model_tensors
-from jaxspec.models.config import ModelConfig
-from jaxspec.models.head_config import HeadConfig
-from jaxspec.models.layers import Weights
+from jaxspec.loading.tensors import Matched, match_tensors
+from jaxspec.models.base import Model, Network
+from jaxspec.models.draft_config import DraftNetConfig
+from jaxspec.models.families import parse_config
+from jaxspec.models.published import Json
+from jaxspec.specs.weights import Weights
+
+NetworkT = TypeVar("NetworkT", bound=Network, covariant=True)
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class Checkpoint(Generic[NetworkT]):
     name: str
     folder: Path
-    config: ModelConfig
+    config: NetworkT
     end_token_ids: frozenset[int]
 
 
-def open_checkpoint(model: str | os.PathLike, revision: str | None = None) -> Checkpoint:
+def open_checkpoint(model: str | os.PathLike, revision: str | None = None) -> Checkpoint[Model]:
     """Fetches only the small files, so that an unsupported model is refused before its weights are downloaded."""
     folder = fetch_folder(model, revision)
     name = os.fspath(model)
-    if _is_head(name, folder):
+    if _is_draft_net(name, folder):
         raise ValueError(f"{name!r} is a drafter's head, which cannot run alone; pass it as speculative_config's model")
-    return open_model(name, folder)
+    return open_folder(name, folder)
 
 
-def open_model(name: str, folder: Path) -> Checkpoint:
+def open_folder(name: str, folder: Path) -> Checkpoint:
+    """Opens a published model, or any native checkpoint."""
     if is_native(folder):
         config, end_ids = read_native(folder)
     else:
         raw = read_config(name, folder)
         generation = read_json(path) if (path := folder / "generation_config.json").exists() else {}
-        with refusing(name):
+        with naming_in_errors(name):
             config, end_ids = parse_config(raw), _end_token_ids(raw) | _end_token_ids(generation)
     # The model cannot generate an id outside its vocabulary, so dropping such an id changes no text.
     return Checkpoint(name, folder, config, frozenset(token for token in end_ids if token < config.vocab_size))
 
 
 def load_weights(checkpoint: Checkpoint, dtype: DTypeLike, placement: Placement = AS_STORED) -> Weights:
-    """The weights that `checkpoint.config.weight_shapes()` names, where `placement` puts them."""
-    name, folder, config = checkpoint.name, checkpoint.folder, checkpoint.config
+    name, folder, network = checkpoint.name, checkpoint.folder, checkpoint.config
     if is_native(folder):
         fetch_subfolder(name, folder, WEIGHTS)
-        return load_native_weights(folder, config, dtype, placement)
-    stored = head_tensors(name, folder) if isinstance(config, HeadConfig) else model_tensors(name, folder)
-    with refusing(name):
-        if not isinstance(config, HeadConfig):
-            parts = match_tensors(config, stored)
-        elif stored:
-            parts = match_head_tensors(config, with_standard_names(stored))
-        else:
-            raise ValueError("it has neither model.safetensors nor pytorch_model.bin")
-    # The embedding and the head go first, so that their temporary copies are gone before memory fills up.
+        return load_native_weights(folder, network, dtype, placement)
+    matched = _match_published(name, folder, network)
     weights: Weights = {}
-    for weight in sorted(parts, key=lambda weight: weight.startswith("layers.")):
-        weights |= placement.place(config, weight, _joined(parts[weight], np.int32 if weight == "token_ids" else dtype))
+    # The largest weights go first, so that their temporary copies are gone before memory fills up.
+    for spec in sorted(network.weights(), key=lambda spec: -spec.size):
+        weights |= placement.place(spec, _joined(matched[spec.name], spec.dtype or dtype))
     return weights
 
 
@@ -83,24 +80,39 @@ def read_config(name: str, folder: Path) -> Json:
 
 
 @contextmanager
-def refusing(name: str) -> Iterator[None]:
+def naming_in_errors(name: str) -> Iterator[None]:
+    """Adds the checkpoint's name to any ValueError."""
     try:
         yield
     except ValueError as error:
         raise ValueError(f"cannot run {name!r}: {error}") from None
 
 
-def _is_head(name: str, folder: Path) -> bool:
+def _match_published(name: str, folder: Path, network: Network) -> Matched:
+    if not isinstance(network, DraftNetConfig):
+        stored = model_tensors(name, folder)
+        with naming_in_errors(name):
+            return match_tensors(network.weights(), stored)
+    stored = draft_net_tensors(name, folder)
+    with naming_in_errors(name):
+        if not stored:
+            raise ValueError("it has neither model.safetensors nor pytorch_model.bin")
+        return match_draft_net_tensors(network, with_standard_names(stored))
+
+
+def _is_draft_net(name: str, folder: Path) -> bool:
     if is_native(folder):
-        return isinstance(read_native(folder)[0], HeadConfig)
+        return isinstance(read_native(folder)[0], DraftNetConfig)
     raw = read_config(name, folder)
     if method_in_config(raw) is not None:
         return True
-    return may_be_head(raw) and detect_method(raw, with_standard_names(head_tensors(name, folder))) is not None
+    return (
+        may_be_draft_net(raw) and detect_method(raw, with_standard_names(draft_net_tensors(name, folder))) is not None
+    )
 
 
 def _joined(parts: list[StoredTensor], dtype: DTypeLike) -> np.ndarray:
-    # NumPy joins and casts, since XLA would compile for each shape. Nobody else holds the result, so JAX may alias it.
+    # NumPy does this, since XLA would compile a program for each shape. The result is new, so JAX need not copy it.
     return np.concatenate([part.read() for part in parts], dtype=dtype, casting="unsafe")
 
 

@@ -1,4 +1,4 @@
-"""Rewrites a checkpoint in the native format, or a head in the speculators layout."""
+"""Rewrites a checkpoint in the native format, or a draft network in the speculators layout."""
 
 import logging
 from pathlib import Path
@@ -7,16 +7,16 @@ import jax
 
 from jaxspec import checks
 from jaxspec.config import SpeculativeConfig
-from jaxspec.loading import store
 from jaxspec.loading.checkpoint import Checkpoint, load_weights, open_checkpoint
+from jaxspec.loading.draft_nets.export import export_speculators
 from jaxspec.loading.drafter import open_drafter
-from jaxspec.loading.export import export_speculators
-from jaxspec.loading.files import read_json
-from jaxspec.loading.native import save_native
-from jaxspec.models.config import ModelConfig
-from jaxspec.models.head_config import HeadConfig
-from jaxspec.models.heads import with_borrowed
-from jaxspec.models.layers import Weights
+from jaxspec.loading.files.readers import read_json
+from jaxspec.loading.native import store
+from jaxspec.loading.native.checkpoint import save_native
+from jaxspec.models.base import Model
+from jaxspec.models.draft_config import DraftNetConfig
+from jaxspec.models.draft_nets import with_borrowed
+from jaxspec.specs.weights import Weights
 
 logger = logging.getLogger("jaxspec")
 
@@ -25,12 +25,13 @@ def convert(model: str, output: Path, *, target: str | None, revision: str | Non
     checks.choice("--dtype", dtype, ("auto", "float32", "bfloat16"))
     checks.choice("--layout", layout, ("native", "speculators"))
     store.check_vacant(output)
+    source: Checkpoint
     served = None if target is None else open_checkpoint(target)
     if served is None:
         source = open_checkpoint(model, revision)
     else:
         source = open_drafter(SpeculativeConfig(model=model, revision=revision), served.config)
-    if dtype == "auto":  # loses nothing
+    if dtype == "auto":  # choose a type that holds the stored values exactly
         declared = _published_config(source)
         dtype = "bfloat16" if "bfloat16" in (declared.get("dtype"), declared.get("torch_dtype")) else "float32"
 
@@ -38,7 +39,7 @@ def convert(model: str, output: Path, *, target: str | None, revision: str | Non
         if layout == "native":
             weights, ends = load_weights(source, dtype), source.end_token_ids
             save_native(output, source.config, weights, end_token_ids=ends, tokenizer_folder=source.folder)
-        elif served is not None and isinstance(source.config, HeadConfig):
+        elif served is not None and isinstance(source.config, DraftNetConfig):
             check_exportable(source.config, served.config)
             weights = with_borrowed(load_weights(source, dtype), load_weights(served, dtype))
             save_speculators(output, source.config, weights, served)
@@ -46,20 +47,18 @@ def convert(model: str, output: Path, *, target: str | None, revision: str | Non
             raise ValueError("--layout speculators is for a head, and needs its --target")
 
 
-def check_exportable(head: HeadConfig, target: ModelConfig) -> None:
-    if target.num_layers in head.taps:
+def check_exportable(net: DraftNetConfig, target: Model) -> None:
+    if target.num_layers in net.taps:
         raise ValueError(f"the speculators layout cannot name tap {target.num_layers}, the target's final state")
-    if list(head.taps) != sorted(set(head.taps)):
+    if list(net.taps) != sorted(set(net.taps)):
         # This is not refused, because the speculators package and jaxspec read such an export correctly.
-        logger.warning("vLLM will misread this export: it needs distinct, ascending taps, not %s", list(head.taps))
+        logger.warning("vLLM will misread this export: it needs distinct, ascending taps, not %s", list(net.taps))
 
 
-def save_speculators(folder: Path, head: HeadConfig, weights: Weights, target: Checkpoint) -> None:
-    config = target.config
-    family = "Qwen3" if config.qk_norm else "Qwen2" if config.qkv_bias and not config.out_bias else "Llama"
-    architecture = (_published_config(target).get("architectures") or [f"{family}ForCausalLM"])[0]
+def save_speculators(folder: Path, net: DraftNetConfig, weights: Weights, target: Checkpoint) -> None:
+    architecture = (_published_config(target).get("architectures") or [target.config.architecture])[0]
     with store.new_folder(folder) as staging:
-        export_speculators(staging, head, weights, target_name=target.name, target_architecture=architecture)
+        export_speculators(staging, net, weights, target_name=target.name, target_architecture=architecture)
 
 
 def _published_config(checkpoint: Checkpoint) -> dict:

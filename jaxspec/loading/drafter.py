@@ -5,43 +5,45 @@ from pathlib import Path
 
 from jaxspec import checks
 from jaxspec.config import SpeculativeConfig
-from jaxspec.loading.checkpoint import Checkpoint, open_model, read_config, refusing
-from jaxspec.loading.head_config import parse_head_config
-from jaxspec.loading.head_kind import HEAD_METHODS, detect_method, may_be_head
-from jaxspec.loading.head_layout import has_one_midlayer, match_head_tensors, with_standard_names
-from jaxspec.loading.hub import fetch_folder
-from jaxspec.loading.native import is_native
-from jaxspec.loading.weight_files import head_tensors
-from jaxspec.models.config import ModelConfig
-from jaxspec.models.head_config import HeadConfig
+from jaxspec.loading.checkpoint import Checkpoint, naming_in_errors, open_folder, read_config
+from jaxspec.loading.draft_nets.config import parse_draft_net_config
+from jaxspec.loading.draft_nets.kind import DRAFT_NET_METHODS, detect_method, may_be_draft_net
+from jaxspec.loading.draft_nets.tensors import has_one_midlayer, match_draft_net_tensors, with_standard_names
+from jaxspec.loading.files.hub import fetch_folder
+from jaxspec.loading.files.weight_files import draft_net_tensors
+from jaxspec.loading.native.checkpoint import is_native
+from jaxspec.models.base import Model
+from jaxspec.models.draft_config import DraftNetConfig
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 
 
-def open_drafter(speculative: SpeculativeConfig, target: ModelConfig) -> Checkpoint:
-    """The result's config is a `HeadConfig` for a head. A draft model's weights are not downloaded yet."""
+def open_drafter(speculative: SpeculativeConfig, target: Model) -> Checkpoint:
+    """Opens a draft network or a draft model. A draft model's weights are not downloaded yet."""
     name = speculative.model
     assert name is not None
     folder = fetch_folder(name, speculative.revision)
-    if not is_native(folder) and (head := _published_head(name, folder, speculative, target)):
-        return Checkpoint(name, folder, head, frozenset())  # a head's end tokens are often another model's
-    checkpoint = open_model(name, folder)
-    with refusing(name):
-        if isinstance(checkpoint.config, HeadConfig):
-            return replace(checkpoint, config=_fitted(checkpoint.config, speculative, target))
+    if not is_native(folder) and (net := _published_draft_net(name, folder, speculative, target)):
+        return Checkpoint(name, folder, net, frozenset())  # its config often lists another model's end tokens
+    checkpoint = open_folder(name, folder)
+    with naming_in_errors(name):
+        if isinstance(checkpoint.config, DraftNetConfig):
+            return replace(checkpoint, config=_fit_to_target(checkpoint.config, speculative, target))
         _check_method(speculative, "draft_model")
         if speculative.rope_theta is not None or _given_taps(speculative) is not None:
             raise ValueError(f"it is a draft model, and rope_theta and {_TAPS} apply only to heads")
     return checkpoint
 
 
-def _published_head(name: str, folder: Path, speculative: SpeculativeConfig, target: ModelConfig) -> HeadConfig | None:
+def _published_draft_net(
+    name: str, folder: Path, speculative: SpeculativeConfig, target: Model
+) -> DraftNetConfig | None:
     raw = read_config(name, folder)
-    asked = speculative.method if speculative.method in HEAD_METHODS else None
-    if not may_be_head(raw) and asked != "eagle":  # the only kind whose config need not show it
+    asked = speculative.method if speculative.method in DRAFT_NET_METHODS else None
+    if not may_be_draft_net(raw) and asked != "eagle":  # only EAGLE's config can look like a model's
         return None
-    stored = head_tensors(name, folder)
-    with refusing(name):
+    stored = draft_net_tensors(name, folder)
+    with naming_in_errors(name):
         tensors = with_standard_names(stored)
         method = detect_method(raw, tensors) or (None if tensors else asked)
         if method is None:
@@ -50,33 +52,35 @@ def _published_head(name: str, folder: Path, speculative: SpeculativeConfig, tar
             raise ValueError("heads that keep the mask token's embedding in mask_embedding.pt are not supported")
         if has_one_midlayer(stored):  # such a config is often a copy of the target's, with the target's depth
             raw = raw | {"num_hidden_layers": 1}
-        head = _fitted(parse_head_config(raw, method, tensors, target, _given_taps(speculative)), speculative, target)
+        net = _fit_to_target(
+            parse_draft_net_config(raw, method, tensors, target, _given_taps(speculative)), speculative, target
+        )
         if tensors:  # random weights need only the config
-            match_head_tensors(head, tensors)
-        return head
+            match_draft_net_tensors(net, tensors)
+        return net
 
 
-def _fitted(head: HeadConfig, speculative: SpeculativeConfig, target: ModelConfig) -> HeadConfig:
-    """The head with the user's overrides."""
+def _fit_to_target(net: DraftNetConfig, speculative: SpeculativeConfig, target: Model) -> DraftNetConfig:
+    """Applies the user's overrides, and refuses a network that was made for another target."""
     # DeepSpec publishes its DFlash heads as DSpark heads without the Markov part.
-    _check_method(speculative, head.method, *["dflash"] * (head.method == "dspark" and not head.markov_rank))
-    if head.target_hidden_size != target.hidden_size:
-        raise ValueError(f"it is for a target of hidden size {head.target_hidden_size}, not {target.hidden_size}")
-    if head.vocab_size != target.vocab_size:
-        raise ValueError(f"it is for a target with a vocabulary of {head.vocab_size}, not {target.vocab_size}")
+    _check_method(speculative, net.method, *["dflash"] * (net.method == "dspark" and not net.markov_rank))
+    if net.target_hidden_size != target.hidden_size:
+        raise ValueError(f"it is for a target of hidden size {net.target_hidden_size}, not {target.hidden_size}")
+    if net.vocab_size != target.vocab_size:
+        raise ValueError(f"it is for a target with a vocabulary of {net.vocab_size}, not {target.vocab_size}")
 
     taps = _given_taps(speculative)
-    if head.method == "eagle" or not head.has_fc:
+    if net.method == "eagle" or not net.has_fc:
         if taps is not None:
             raise ValueError(f"it reads only the target's final state, so {_TAPS} does not apply")
-        if head.taps != (target.num_layers,) or head.hidden_size != target.hidden_size:
+        if net.taps != (target.num_layers,) or net.hidden_size != target.hidden_size:
             raise ValueError("it reads the final state of a target of another depth or width")
-    if taps is not None and len(taps) != len(head.taps):
-        checks.refuse(_TAPS, f"{len(head.taps)} layers for this head", list(taps))
-    head = replace(head, taps=taps or head.taps, rope_theta=float(speculative.rope_theta or head.rope_theta))
-    if not all(0 <= tap <= target.num_layers for tap in head.taps):
-        raise ValueError(f"it reads the layers {list(head.taps)}, but the target has {target.num_layers}; see {_TAPS}")
-    return head
+    if taps is not None and len(taps) != len(net.taps):
+        checks.refuse(_TAPS, f"{len(net.taps)} layers for this head", list(taps))
+    net = replace(net, taps=taps or net.taps, rope_theta=float(speculative.rope_theta or net.rope_theta))
+    if not all(0 <= tap <= target.num_layers for tap in net.taps):
+        raise ValueError(f"it reads the layers {list(net.taps)}, but the target has {target.num_layers}; see {_TAPS}")
+    return net
 
 
 def _check_method(speculative: SpeculativeConfig, *methods: str) -> None:

@@ -1,18 +1,18 @@
-"""Puts weights on the devices one at a time, in the form that the engine runs them in."""
+"""Puts weights on the devices one at a time, sharded and quantized as the engine runs them."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Float
 
-from jaxspec.models.config import ModelConfig
-from jaxspec.models.layers import Weights
-from jaxspec.models.shards import WHOLE, joined_sizes, weight_spec
+from jaxspec.specs.sharding import partition
+from jaxspec.specs.weights import Weights, WeightSpec
 
 FP8 = jnp.float8_e4m3fn
 
@@ -27,52 +27,45 @@ class Placement:
     def shards(self) -> int:
         return self.mesh.size if self.mesh is not None and self.splits else 1
 
-    def place(self, config: ModelConfig, name: str, weight: ArrayLike) -> Weights:
-        if self.shards > 1 and (sizes := joined_sizes(config, name)):
-            weight = _by_shard(np.asarray(weight), sizes, self.shards)
-        placed = {name: self._put(name, weight)}
-        if stem := self._quantized_as(config, name, placed[name].ndim):
-            # Outside `shard_map`, so a scale is that of a whole row even where the row is split.
-            for part, array in zip((f"{stem}.weight", f"{stem}.scale"), quantize(placed[name]), strict=True):
-                placed[part] = self._put(part, array)
-        return jax.block_until_ready(placed)  # or the copies before this one would pile up
+    def place(self, spec: WeightSpec, weight: ArrayLike) -> Weights:
+        """The arrays for one weight. In FP8 a projection becomes its values and their scales."""
+        if self.shards > 1 and spec.shard_axis == 0 and len(spec.sources) > 1:
+            weight = _interleave(np.asarray(weight), [source.shape[0] for source in spec.sources], self.shards)
+        placed = {spec.name: self._put(spec, weight)}
+        if self.fp8 and (projection := spec.projection):
+            # This runs outside `shard_map`, so a scale covers its whole row even where the row is split.
+            for part, array in zip((projection, projection.scale), quantize(placed[spec.name]), strict=True):
+                placed[part.name] = self._put(part, array)
+        return jax.block_until_ready(placed)  # otherwise the temporary copies of many weights would exist at once
 
-    def size(self, config: ModelConfig, item_bytes: int) -> int:
-        """The bytes that a model's weights take on each device."""
-        sizes = {}
-        for name, shape in config.weight_shapes().items():
-            sizes[name] = self._elements(name, shape) * item_bytes
-            if stem := self._quantized_as(config, name, len(shape)):
-                sizes[f"{stem}.weight"] = self._elements(f"{stem}.weight", shape)
-                sizes[f"{stem}.scale"] = self._elements(f"{stem}.scale", shape[:1]) * 4
-        return sum(sizes.values())
+    def size(self, specs: Iterable[WeightSpec], dtype: DTypeLike) -> int:
+        """The bytes that these weights take on each device."""
+        placed = {}
+        for spec in specs:
+            placed[spec.name] = spec
+            if self.fp8 and (projection := spec.projection):
+                placed[projection.name] = replace(projection, dtype=jnp.dtype(FP8).name)
+                placed[projection.scale.name] = projection.scale
+        return sum(self._elements(spec) * jnp.dtype(spec.dtype or dtype).itemsize for spec in placed.values())
 
-    def _put(self, name: str, weight: ArrayLike) -> Array:
-        return jax.device_put(weight, self._sharding(name, np.shape(weight)))
+    def _put(self, spec: WeightSpec, weight: ArrayLike) -> Array:
+        return jax.device_put(weight, self._sharding(spec))
 
-    def _elements(self, name: str, shape: tuple[int, ...]) -> int:
-        sharding = self._sharding(name, shape)
-        return math.prod(shape if sharding is None else sharding.shard_shape(shape))
+    def _elements(self, spec: WeightSpec) -> int:
+        sharding = self._sharding(spec)
+        return spec.size if sharding is None else math.prod(sharding.shard_shape(spec.shape))
 
-    def _sharding(self, name: str, shape: tuple[int, ...]) -> NamedSharding | None:
+    def _sharding(self, spec: WeightSpec) -> NamedSharding | None:
         if self.mesh is None:
             return None
-        return NamedSharding(self.mesh, weight_spec(name, shape, self.shards) if self.splits else WHOLE)
-
-    def _quantized_as(self, config: ModelConfig, name: str, ndim: int) -> str | None:
-        """Embeddings are only looked up, so they stay as they are. One that is also the LM head gets a copy."""
-        if not self.fp8 or ndim != 2:
-            return None
-        if name == "embed.weight" and config.tie_embeddings:
-            return "head"
-        return None if "embed" in name else name.removesuffix(".weight")
+        return NamedSharding(self.mesh, partition(spec.shape, spec.shard_axis, self.shards))
 
 
 AS_STORED = Placement()
 
 
-def _by_shard(joined: np.ndarray, sizes: list[int], shards: int) -> np.ndarray:
-    """Reorders the rows, so that each shard's run of them joins its own part of every projection."""
+def _interleave(joined: np.ndarray, sizes: list[int], shards: int) -> np.ndarray:
+    """Reorders the rows of joined tensors, so that an even split gives each device its part of every tensor."""
     parts = np.split(joined, np.cumsum(sizes)[:-1])
     return np.concatenate([part.reshape(shards, -1) for part in parts], axis=1).reshape(joined.shape)
 

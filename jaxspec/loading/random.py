@@ -9,21 +9,19 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxspec.loading.placement import AS_STORED, Placement
-from jaxspec.models.config import ModelConfig
-from jaxspec.models.layers import Weights
+from jaxspec.models.base import Network
+from jaxspec.specs.weights import Weights
 
 
-def random_weights(config: ModelConfig, dtype: DTypeLike, seed: int, placement: Placement = AS_STORED) -> Weights:
-    """Matrices keep the variance of their input, so activations and logits stay near 1. Norms are 1, biases 0."""
-    shapes = config.weight_shapes()
-    keys = np.random.default_rng(seed % 2**64).integers(2**32, size=(len(shapes), 2), dtype=np.uint32)
+def random_weights(network: Network, dtype: DTypeLike, seed: int, placement: Placement = AS_STORED) -> Weights:
+    """Matrices keep the variance of their input, so activations and logits stay near 1."""
+    specs = network.weights()
+    keys = np.random.default_rng(seed % 2**64).integers(2**32, size=(len(specs), 2), dtype=np.uint32)
     weights: Weights = {}
-    for key, (name, shape) in zip(keys, shapes.items(), strict=True):
-        if len(shape) == 2:
-            weight = _random_matrix(key, shape, jnp.dtype(dtype))
-        else:
-            weight = np.arange(*shape, dtype=np.int32) if name == "token_ids" else np.full(shape, "norm" in name, dtype)
-        weights |= placement.place(config, name, weight)
+    for key, spec in zip(keys, specs, strict=True):
+        constant = spec.constant_value(dtype)
+        weight = _random_matrix(key, spec.shape, jnp.dtype(spec.dtype or dtype)) if constant is None else constant
+        weights |= placement.place(spec, weight)
     return weights
 
 
@@ -32,9 +30,9 @@ def _random_matrix(key_data: jax.Array, shape: tuple[int, int], dtype: np.dtype)
     rows, fan_in = shape
 
     def random_row(key: jax.Array) -> jax.Array:
-        # Normals drawn in bfloat16 are coarse and off centre.
+        # Draw in float32, because normal values drawn in bfloat16 are coarse and their mean is not 0.
         return (jax.random.normal(key, (fan_in,), jnp.float32) * fan_in**-0.5).astype(dtype)
 
-    # In blocks of rows: on a CPU the generator's temporaries are four times as large as its float32 result.
+    # Draw a block of rows at a time, because on a CPU the generator needs four times the memory of its result.
     keys = jax.random.split(jax.random.wrap_key_data(key_data, impl="threefry2x32"), rows)
     return jax.lax.map(random_row, keys, batch_size=math.gcd(rows, 1024))

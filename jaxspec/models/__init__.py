@@ -1,1 +1,1 @@
-"""The transformer, as Flax modules over plain dictionaries of weights."""
+"""The networks: one file for each family of models, and the draft networks. Only this package knows a family."""

@@ -1,9 +1,12 @@
 """Allowed ids, bias, `min_tokens` and penalties. Each position is treated as if the drafts before it were emitted."""
 
+import functools
+
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxspec.sampling.rows import NO_TOKEN, Rows
+from jaxspec.sampling.rows import NO_TOKEN, Rows, scan_widths
 
 Logits = Float[Array, "rows width vocab"]
 
@@ -22,8 +25,9 @@ def adjust(logits: Logits, drafts: Int[Array, "rows depth"], rows: Rows) -> Logi
     s = rows.settings
 
     def tally(ids: Array, values: Array | float = 1.0) -> Float[Array, "rows 1 vocab"]:
-        place = jnp.zeros((len(ids), vocab), jnp.float32).at[jnp.arange(len(ids))[:, None], ids]
-        return place.add(values, mode="drop", wrap_negative_indices=False)[:, None]
+        """For each token of the vocabulary, the sum of the values where `ids` names it."""
+        entries = jnp.zeros((len(ids), vocab), jnp.float32).at[jnp.arange(len(ids))[:, None], ids]
+        return entries.add(values, mode="drop", wrap_negative_indices=False)[:, None]
 
     def per_row(values: Array) -> Array:
         return values[:, None, None]
@@ -34,14 +38,19 @@ def adjust(logits: Logits, drafts: Int[Array, "rows depth"], rows: Rows) -> Logi
     logits = logits + tally(s.bias_ids, s.biases)
     banned |= logits == -jnp.inf
 
-    # Counted afresh from the tokens at every step, so a rejected draft leaves no trace.
-    history = rows.history
-    index = jnp.arange(history.shape[1])
-    in_prompt, known = index < s.prompt_length[:, None], index < rows.lengths[:, None]
-    counts = tally(jnp.where(known & ~in_prompt, history, NO_TOKEN))
+    def count_tokens(scan_width: int) -> tuple[Array, Array]:
+        history, index = rows.history(scan_width), jnp.arange(scan_width)
+        in_prompt = index < s.prompt_length[:, None]
+        in_output = ~in_prompt & (index < rows.lengths[:, None])
+        return tally(jnp.where(in_prompt, history, NO_TOKEN)), tally(jnp.where(in_output, history, NO_TOKEN))
+
+    # The tokens are counted again at every step, so there are no counts to undo when a draft is rejected.
+    widths = scan_widths(rows.context)
+    scans = [functools.partial(count_tokens, scan_width) for scan_width in widths]
+    prompt_counts, counts = lax.switch(rows.first_that_holds(widths, rows.lengths), scans)
     for i in range(width - 1):
         counts += (per_row(drafts[:, i]) == jnp.arange(vocab)) & (jnp.arange(width)[:, None] > i)
-    seen = (counts > 0) | (tally(jnp.where(in_prompt, history, NO_TOKEN)) > 0)
+    seen = (counts > 0) | (prompt_counts > 0)
 
     penalty = jnp.where(seen, per_row(s.repetition_penalty), 1)
     logits = jnp.where(logits > 0, logits / penalty, logits * penalty)

@@ -10,10 +10,11 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from jaxspec_kernels.attention import Segments
 
 NO_TOKEN = -1  # pads every list of token ids
+NARROWEST_SCAN = 2048
 
 
 class Settings(NamedTuple):
-    """`SamplingParams` as data, so that no option changes a shape. Lengths count the prompt."""
+    """`SamplingParams` as data, so that no option changes a shape. Lengths include the prompt."""
 
     key: UInt32[Array, "rows 2"]
     temperature: Float[Array, "rows"]  # 0 is greedy
@@ -27,7 +28,7 @@ class Settings(NamedTuple):
     biases: Float[Array, "rows listed"]
     allowed_ids: Int[Array, "rows listed"]
     stop_ids: Int[Array, "rows stops"]
-    barred_ids: Int[Array, "rows stops"]  # below `min_length`
+    barred_ids: Int[Array, "rows stops"]  # cannot be sampled before `min_length` is reached
     prompt_length: Int[Array, "rows"]
     min_length: Int[Array, "rows"]
     max_length: Int[Array, "rows"]
@@ -40,7 +41,7 @@ class Slots(NamedTuple):
     """A request owns one row of these arrays while it runs."""
 
     tokens: Int[Array, "slots max_model_len"]
-    lengths: Int[Array, "slots"]  # the cache holds all of a decoding request's tokens but the last
+    lengths: Int[Array, "slots"]  # while a request decodes, all its tokens except the last are cached
     running: Bool[Array, "slots"]
     settings: Settings
     predictions: Int[Array, "slots max_model_len"]
@@ -51,30 +52,29 @@ class Rows:
     """The slots that take part in a step. Fields are gathered where they are read, so unused ones cost nothing."""
 
     table: Slots
-    slots: Int[Array, "rows"]  # past the last slot for padding
-    page_table: Int[Array, "rows max_pages"]
+    slots: Int[Array, "rows"]  # one past the last slot for padding
+    page_table: Int[Array, "slots max_pages"]
     context: int  # no row is longer than this
 
-    def of(self, per_slot: Array) -> Array:
+    def gather(self, per_slot: Array) -> Array:
         return jnp.take(per_slot, self.slots, axis=0, mode="clip")
 
     @property
     def live(self) -> Bool[Array, "rows"]:
-        """A row that has finished stays inert until the host hears of it."""
-        return self.of(self.table.running) & (self.slots < len(self.table.running))
+        """False for padding, and for a finished request that the host still schedules because its result is late."""
+        return self.gather(self.table.running) & (self.slots < len(self.table.running))
 
     @property
     def lengths(self) -> Int[Array, "rows"]:
-        return self.of(self.table.lengths)
+        return self.gather(self.table.lengths)
 
     @property
     def settings(self) -> Settings:
-        return jax.tree.map(self.of, self.table.settings)
+        return jax.tree.map(self.gather, self.table.settings)
 
-    @property
-    def history(self) -> Int[Array, "rows context"]:
-        """Past a row's length this holds leftovers."""
-        return self.of(self.table.tokens[:, : self.context])
+    def history(self, width: int) -> Int[Array, "rows width"]:
+        """The first `width` tokens of each row. Entries past a row's length are left over from earlier requests."""
+        return self.gather(self.table.tokens[:, :width])
 
     @property
     def last_tokens(self) -> Int[Array, "rows"]:
@@ -86,12 +86,26 @@ class Rows:
     def next_positions(self, width: int) -> Int[Array, "rows width"]:
         return self.lengths[:, None] + jnp.arange(width)
 
-    def select(self, indices: Int[Array, "selected"]) -> "Rows":
-        return replace(self, slots=self.slots[indices], page_table=self.page_table[indices])
+    def owners_of(self, segments: Segments) -> "Rows":
+        """One row for each segment: the slot that it belongs to."""
+        return replace(self, slots=segments.rows)
 
     def segments(self, starts: Int[Array, "rows"], counts: Int[Array, "rows"]) -> Segments:
         """One segment for each row, empty unless the row is live."""
-        return Segments(self.page_table, jnp.arange(len(starts)), starts, jnp.where(self.live, counts, 0))
+        return Segments(self.page_table, self.slots, starts, jnp.where(self.live, counts, 0))
 
     def any(self, wanted: Bool[Array, "rows"]) -> Bool[Array, ""]:
         return jnp.any(wanted & self.live)
+
+    def first_that_holds(self, widths: list[int], lengths: Int[Array, "rows"]) -> Int[Array, ""]:
+        """The index of the first of the ascending `widths` that no live row's length exceeds."""
+        longest = jnp.where(self.live, lengths, 0).max()
+        return (longest > jnp.array(widths[:-1], jnp.int32)).sum()
+
+
+def scan_widths(limit: int) -> list[int]:
+    """The widths at which a scan of the rows' tokens is compiled.
+
+    The device picks the narrowest one that holds the rows, so the cost follows their lengths and not `max_model_len`.
+    """
+    return [width for i in range(12) if (width := NARROWEST_SCAN * 4**i) < limit] + [limit]

@@ -1,1 +1,1 @@
-"""The jitted programs. Each takes the donated state and a plan from the host, and never waits for the host."""
+"""The functions that run on the device. Each takes the state and a plan from the host, and never waits for the host."""

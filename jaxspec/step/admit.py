@@ -1,4 +1,4 @@
-"""Hands slots to new requests."""
+"""Gives slots to new requests, and pages to slots."""
 
 from typing import NamedTuple
 
@@ -10,14 +10,26 @@ from jaxspec.sampling.rows import Settings, Slots
 
 
 class Admission(NamedTuple):
-    """Each row carries one piece of a request's tokens, so that one shape serves prompts of every length."""
+    """Each row holds one fixed-size piece of a request's tokens, so that one program serves prompts of any length."""
 
-    slots: Int[Array, "pieces"]  # past the last slot for padding
+    slots: Int[Array, "pieces"]  # one past the last slot for padding
     offsets: Int[Array, "pieces"]
     tokens: Int[Array, "pieces size"]
     predictions: Int[Array, "pieces size"]
     lengths: Int[Array, "pieces"]
     settings: Settings
+
+
+class NewPages(NamedTuple):
+    """Entries to write into the page table."""
+
+    slots: Int[Array, "entries"]  # one past the last slot for padding
+    columns: Int[Array, "entries"]
+    pages: Int[Array, "entries"]
+
+
+def assign_pages(page_table: Int[Array, "slots max_pages"], new: NewPages) -> Int[Array, "slots max_pages"]:
+    return page_table.at[new.slots, new.columns].set(new.pages, mode="drop")
 
 
 def admit(table: Slots, new: Admission) -> Slots:

@@ -1,4 +1,4 @@
-"""The end of a step: find each row's first stop, append its tokens, and tell the host."""
+"""Appends each row's verified tokens, up to the first one that ends its request."""
 
 import jax.numpy as jnp
 
@@ -12,7 +12,7 @@ def advance(rows: Rows, logits: Logits, drafts: Drafts, verdict: Verdict) -> tup
     settings, table, tokens = rows.settings, rows.table, verdict.tokens.astype(jnp.int32)
     offsets, positions = jnp.arange(tokens.shape[1]), rows.next_positions(tokens.shape[1])
 
-    # How the request would end at each position, were that position reached.
+    # For each position: would the request end there, and why?
     endings = jnp.where(positions + 1 >= settings.max_length[:, None], Finish.LENGTH, Finish.NOT_YET)
     endings = jnp.where((tokens[..., None] == settings.stop_ids[:, None]).any(axis=-1), Finish.STOP, endings)
     endings = jnp.where(jnp.isfinite(logits).all(axis=-1), endings, Finish.ERROR)
@@ -22,9 +22,10 @@ def advance(rows: Rows, logits: Logits, drafts: Drafts, verdict: Verdict) -> tup
     counts = jnp.where(rows.live, last + (finish != Finish.ERROR), 0).astype(jnp.int32)
     kept = offsets < counts[:, None]
 
-    nowhere = table.tokens.shape[1]
+    out_of_bounds = table.tokens.shape[1]  # a write there is dropped
+    columns = jnp.where(kept, positions, out_of_bounds)
     slots = table._replace(
-        tokens=table.tokens.at[rows.slots[:, None], jnp.where(kept, positions, nowhere)].set(tokens, mode="drop"),
+        tokens=table.tokens.at[rows.slots[:, None], columns].set(tokens, mode="drop"),
         lengths=table.lengths.at[rows.slots].add(counts, mode="drop"),
         running=table.running.at[rows.slots].set(rows.live & (finish == Finish.NOT_YET), mode="drop"),
     )

@@ -5,42 +5,48 @@ import functools
 import jax
 import jax.numpy as jnp
 
-from jaxspec.models.transformer import Transformer
 from jaxspec.sampling.rows import NO_TOKEN
 from jaxspec.sampling.verifiers import Drafts
+from jaxspec.specs.token_batch import TokenBatch
 from jaxspec.step.advance import advance
-from jaxspec.step.state import Emitted, Models, Plan, Setup, State
+from jaxspec.step.state import Emitted, EngineWeights, Plan, State, StepConfig
 
 
-def decode(setup: Setup, depth: int, models: Models, state: State, plan: Plan) -> tuple[State, Emitted]:
-    target = Transformer(setup.target, models.target, setup.kernels)
-    rows = plan.rows(setup, state.slots)
-    # The target adds a token of its own, so a row near its limit has room for fewer drafts.
+def decode(config: StepConfig, depth: int, weights: EngineWeights, state: State, plan: Plan) -> tuple[State, Emitted]:
+    target, drafter, rows = config.target, config.drafter, plan.rows(config, state)
+    # The target adds a token of its own, so a row near its length limit has room for fewer drafts.
     usable = jnp.where(rows.live, jnp.clip(rows.settings.max_length - rows.lengths - 1, 0, depth), 0)
 
     with jax.named_scope("propose"):
         drafts, drafter_state = Drafts(jnp.zeros((len(plan.slots), 0), jnp.int32)), state.drafter
-        if setup.drafter is not None and depth > 0:
-            choose = functools.partial(setup.verifier.choose_draft, rows)
-            drafts, drafter_state = setup.drafter.propose(models.drafter, state.drafter, rows, usable, depth, choose)
+        if drafter is not None and depth > 0:
+            choose = functools.partial(config.verifier.choose_draft, rows)
+            drafts, drafter_state = drafter.propose(weights.drafter, state.drafter, rows, usable, depth, choose)
             drafts = drafts._replace(tokens=jnp.where(jnp.arange(depth) < usable[:, None], drafts.tokens, NO_TOKEN))
 
-    with jax.named_scope("target"):
+    with jax.named_scope("forward"):
         tokens = jnp.concatenate([rows.last_tokens[:, None], drafts.tokens], axis=1)
-        segments = rows.segments(rows.lengths - 1, 1 + usable)
-        hidden, features, cache = target.with_features(tokens, state.cache, segments, setup.taps)
-        logits = target.logits(hidden)
+        batch = TokenBatch(tokens, rows.segments(rows.lengths - 1, 1 + usable), has_drafts=depth > 0)
+        result = target.forward(weights.target, state.caches, batch, config.kernels, config.needs.taps)
+        logits = target.logits(weights.target, result.hidden, config.kernels)
 
     with jax.named_scope("verify"):
-        verdict = setup.verifier.verify(logits, drafts, rows)
-        # Rolling back is only a length: the rejected positions of both caches are overwritten later.
+        verdict = config.verifier.verify(logits, drafts, rows)
+
+    with jax.named_scope("advance"):
         slots, emitted = advance(rows, logits, drafts, verdict)
+        kept = (emitted.tokens != NO_TOKEN).sum(axis=1)  # each emitted token follows one input token that stays
+
+    with jax.named_scope("commit"):
+        caches = result.caches
+        if batch.has_drafts:
+            layers = zip(target.caches(), caches, result.records, strict=True)
+            caches = tuple(spec.commit(cache, records, batch, kept) for spec, cache, records in layers)
+        state = state._replace(slots=slots, caches=caches)
 
     with jax.named_scope("observe"):
-        if setup.drafter is not None:
-            kept = segments._replace(counts=(emitted.tokens != NO_TOKEN).sum(axis=1))
-            drafter_state = setup.drafter.observe(
-                models.drafter, drafter_state, plan.rows(setup, slots), kept, features
-            )
+        if drafter is not None:
+            rows, segments = plan.rows(config, state), batch.segments._replace(counts=kept)
+            drafter_state = drafter.observe(weights.drafter, drafter_state, rows, segments, result.features)
 
-    return State(slots, cache, drafter_state), emitted
+    return state._replace(drafter=drafter_state), emitted

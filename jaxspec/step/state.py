@@ -1,58 +1,70 @@
-"""What crosses the jit boundary."""
+"""The arguments and results of a step."""
 
 import enum
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
+import jax
 from jax.sharding import Mesh
 from jaxtyping import Array, Int
 
 from jaxspec.drafters.base import Drafter, DrafterState
-from jaxspec.models.config import ModelConfig
-from jaxspec.models.layers import Weights
-from jaxspec.models.transformer import Cache
+from jaxspec.drafters.needs import DrafterNeeds
+from jaxspec.models.base import Model
 from jaxspec.sampling.logprobs import Logprobs
 from jaxspec.sampling.rows import Rows, Slots
 from jaxspec.sampling.verifiers import Verifier
+from jaxspec.specs.caches import Caches
+from jaxspec.specs.weights import Weights
 from jaxspec_kernels import Kernels
 
 
 @dataclass(frozen=True)
-class Setup:
-    """The static part of every program."""
+class StepConfig:
+    """The static argument of every program."""
 
-    target: ModelConfig
+    target: Model
     drafter: Drafter | None
     verifier: Verifier
     kernels: Kernels
     page_size: int
-    mesh: Mesh | None = None  # of the devices that share the target, if there are several
-    splits_drafter: bool = False
+    mesh: Mesh | None = None  # set if several devices share the target
+    drafter_shards: int = 1
 
     @property
-    def taps(self) -> tuple[int, ...]:
-        return () if self.drafter is None else self.drafter.taps
+    def target_shards(self) -> int:
+        return 1 if self.mesh is None else self.mesh.size
+
+    @property
+    def needs(self) -> DrafterNeeds:
+        return DrafterNeeds() if self.drafter is None else self.drafter.needs
 
 
-class Models(NamedTuple):
+class EngineWeights(NamedTuple):
     target: Weights
     drafter: Weights
 
 
 class State(NamedTuple):
+    """Everything that changes on the device. Each program updates it in place."""
+
     slots: Slots
-    cache: Cache
+    page_table: Int[Array, "slots max_pages"]  # the pages that hold each slot's tokens, in order
+    caches: Caches  # the target's
     drafter: DrafterState
 
 
-class Plan(NamedTuple):
-    """The host's whole say in a decoding step: which slots run, and where their pages are."""
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Plan:
+    """All that the host tells a decoding step."""
 
-    slots: Int[Array, "rows"]
-    page_table: Int[Array, "rows max_pages"]
+    slots: Any  # the slot of each row; one past the last slot for padding
+    table_width: int = field(metadata={"static": True})  # no row uses more pages than this
 
-    def rows(self, setup: Setup, slots: Slots) -> Rows:
-        return Rows(slots, self.slots, self.page_table, context=self.page_table.shape[1] * setup.page_size)
+    def rows(self, config: StepConfig, state: State) -> Rows:
+        context = min(self.table_width * config.page_size, state.slots.tokens.shape[1])
+        return Rows(state.slots, self.slots, state.page_table[:, : self.table_width], context)
 
 
 class Finish(enum.IntEnum):
@@ -63,9 +75,9 @@ class Finish(enum.IntEnum):
 
 
 class Emitted(NamedTuple):
-    """A step's result. It is apart from the state, so the host can fetch it while later steps run."""
+    """A step's result. It is not part of the state, so the host can fetch it while later steps run."""
 
-    tokens: Int[Array, "rows width"]  # padded with NO_TOKEN, as are the drafts
-    drafts: Int[Array, "rows depth"]
+    tokens: Int[Array, "rows width"]  # padded with NO_TOKEN
+    drafts: Int[Array, "rows depth"]  # padded with NO_TOKEN
     finish: Int[Array, "rows"]
     logprobs: Logprobs

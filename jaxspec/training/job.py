@@ -13,11 +13,11 @@ from jaxspec import checks
 from jaxspec.batch.progress import say
 from jaxspec.batch.resume import model_fingerprint
 from jaxspec.config import EngineConfig
-from jaxspec.engine.build import start_jax
+from jaxspec.engine.device.startup import default_dtype, start_jax
 from jaxspec.loading.checkpoint import Checkpoint, load_weights, open_checkpoint
 from jaxspec.loading.convert import check_exportable, save_speculators
-from jaxspec.loading.native import save_native
-from jaxspec.loading.store import check_vacant
+from jaxspec.loading.native.checkpoint import save_native
+from jaxspec.loading.native.store import check_vacant
 from jaxspec.outputs import SpeculativeMetrics
 from jaxspec.training.acceptance import write_held_out
 from jaxspec.training.answers import collect_answers
@@ -61,8 +61,7 @@ def train_drafter(job: Job) -> SpeculativeMetrics:
     with run.opened(answer_settings):
         answers = collect_answers(run.answers, job.engine, list(prompts.values()), job.max_tokens)
         training, held_out = _split(answers, job.settings)
-        on_cpu = start_jax(job.engine.gpu_memory_utilization).platform == "cpu"
-        dtype = job.engine.dtype if job.engine.dtype != "auto" else "float32" if on_cpu else "bfloat16"
+        dtype = default_dtype(job.engine, start_jax(job.engine.gpu_memory_utilization))
         trainer = Trainer(target.config, load_weights(target, dtype), job.settings, training, held_out)
         tokens = sum(len(answer.token_ids) for answer in training)
         say(f"Training on {len(training):,} answers with {tokens:,} tokens; {len(held_out):,} more are held out.")

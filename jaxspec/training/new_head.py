@@ -6,27 +6,30 @@ import jax
 import numpy as np
 
 from jaxspec import checks
-from jaxspec.models.config import ModelConfig
-from jaxspec.models.head_config import HeadConfig
-from jaxspec.models.layers import Weights
+from jaxspec.layers.vocabulary import EMBEDDING, LM_HEAD, lm_head_arrays
+from jaxspec.models.base import Model
+from jaxspec.models.draft_config import TOKEN_IDS, DraftNetConfig
+from jaxspec.specs.weights import Weights
 from jaxspec.training.optimizer import TrainState, initial_weights
 from jaxspec.training.settings import Settings
 
 INITIAL_LOGIT_SPREAD = 1.5
 
 
-def head_config(target: ModelConfig, settings: Settings) -> HeadConfig:
+def head_config(target: Model, settings: Settings) -> DraftNetConfig:
     """Layers of the target's own shape and RoPE."""
     layers, is_reduced = target.num_layers, settings.draft_vocab_size < target.vocab_size
     taps = settings.taps or ((2, layers // 2, layers - 3) if layers >= 8 else (layers // 4, layers // 2, layers - 1))
-    fields: dict[str, Any] = vars(target) | dict.fromkeys(("tie_embeddings", "qkv_bias", "out_bias", "mlp_bias"), False)
+    fields: dict[str, Any] = vars(target.decoder_config()) | dict.fromkeys(
+        ("tie_embeddings", "qkv_bias", "out_bias", "mlp_bias"), False
+    )
     if settings.method == "eagle3":
         # The taps' sizes differ by orders of magnitude, and the fed-back state would grow with each draft.
         fields |= {"num_layers": settings.layers or 1, "qk_norm": False, "fc_norm": True, "norm_output": True}
     else:
         fields |= {"num_layers": settings.layers or 3, "qk_norm": True, "block_size": settings.num_drafts + 1}
         fields["mask_token_id"] = target.vocab_size - 1  # any will do, since only a block's first token is real
-    return HeadConfig(
+    return DraftNetConfig(
         **fields,
         method="eagle3" if settings.method == "eagle3" else "dflash",
         taps=tuple(checks.integer("each --tap", tap, 0, layers) for tap in taps),
@@ -36,26 +39,25 @@ def head_config(target: ModelConfig, settings: Settings) -> HeadConfig:
     )
 
 
-def frozen_weights(config: HeadConfig, target: Weights, answer_tokens: np.ndarray) -> Weights:
+def frozen_weights(config: DraftNetConfig, target: Weights, answer_tokens: np.ndarray) -> Weights:
     """The target's embedding, and the rows of its LM head for the draft vocabulary: the most frequent tokens."""
-    embed = target["embed.weight"]
-    head = target.get("head.weight", embed)
+    embed, head = target[EMBEDDING], lm_head_arrays(target)[LM_HEAD]
     if config.draft_vocab_size is None:
-        return {"embed.weight": embed, "head.weight": head}
+        return {EMBEDDING: embed, LM_HEAD: head}
     # Ties go to low ids, which tokenizers give to common tokens.
     by_frequency = np.argsort(-np.bincount(answer_tokens, minlength=config.vocab_size), kind="stable")
     ids = np.sort(by_frequency[: config.draft_vocab_size]).astype(np.int32)
-    return {"embed.weight": embed} | jax.device_put({"head.weight": np.asarray(head)[ids], "token_ids": ids})
+    return {EMBEDDING: embed} | jax.device_put({LM_HEAD: np.asarray(head)[ids], TOKEN_IDS: ids})
 
 
-def initial_state(config: HeadConfig, frozen: Weights, seed: int) -> TrainState:
+def initial_state(config: DraftNetConfig, frozen: Weights, seed: int) -> TrainState:
     """The LM head starts as the target's rows. The norm before it is scaled to them, or the first steps overshoot."""
-    weights, rows = initial_weights(config, seed), np.asarray(frozen["head.weight"]).astype(np.float32)
+    weights, rows = initial_weights(config, seed), np.asarray(frozen[LM_HEAD]).astype(np.float32)
     weights["norm.weight"] *= INITIAL_LOGIT_SPREAD / np.sqrt(rows.var(axis=0).sum())
-    return TrainState.start(weights | ({"head.weight": rows} if config.has_lm_head else {}))
+    return TrainState.start(weights | ({LM_HEAD: rows} if config.has_lm_head else {}))
 
 
 def finished_weights(state: TrainState, frozen: Weights) -> Weights:
     """All that the head drafts with, borrowed weights included, in the type that it was trained in."""
-    dtype = frozen["embed.weight"].dtype
+    dtype = frozen[EMBEDDING].dtype
     return frozen | jax.device_put({name: np.asarray(weight).astype(dtype) for name, weight in state.weights.items()})

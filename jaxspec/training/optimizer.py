@@ -9,8 +9,8 @@ import numpy as np
 import optax
 from jaxtyping import Array
 
-from jaxspec.models.config import ModelConfig
-from jaxspec.models.layers import Weights
+from jaxspec.models.base import Network
+from jaxspec.specs.weights import Weights, WeightSpec
 
 WARM_UP = 0.04
 MAX_GRADIENT_NORM = 1.0
@@ -29,17 +29,17 @@ class TrainState(NamedTuple):
         return cls(np.zeros((), np.int32), weights, zeros, zeros)
 
 
-def initial_weights(config: ModelConfig, seed: int) -> dict[str, np.ndarray]:
+def initial_weights(network: Network, seed: int) -> dict[str, np.ndarray]:
     """Drawn with NumPy, which compiles nothing. Layers start by adding little to the residual stream."""
     rng = np.random.default_rng(seed)
 
-    def draw(name: str, shape: tuple[int, ...]) -> np.ndarray:
-        if len(shape) == 1:
-            return np.full(shape, "norm" in name, np.float32)
-        gain = 0.1 if name.endswith(("out.weight", "down.weight")) else 0.5
-        return rng.standard_normal(shape, np.float32) * (gain / math.sqrt(shape[1]))
+    def draw(spec: WeightSpec) -> np.ndarray:
+        if (constant := spec.constant_value(np.float32)) is not None:
+            return constant
+        gain = 0.1 if spec.init == "residual" else 0.5
+        return rng.standard_normal(spec.shape, np.float32) * (gain / math.sqrt(spec.shape[-1]))
 
-    return {name: draw(name, shape) for name, shape in config.weight_shapes().items() if name != "token_ids"}
+    return {spec.name: draw(spec) for spec in network.weights() if spec.init != "range"}
 
 
 def learning_rate(peak: float, progress: float) -> np.float32:

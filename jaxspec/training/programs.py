@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Int
 
-from jaxspec.models.head_config import HeadConfig
-from jaxspec.models.layers import Weights
+from jaxspec.layers.vocabulary import EMBEDDING, LM_HEAD
+from jaxspec.models.draft_config import TOKEN_IDS, DraftNetConfig
+from jaxspec.specs.weights import Weights
 from jaxspec.training.examples import Examples
 from jaxspec.training.optimizer import TrainState, descend
 from jaxspec.training.rounds import Anchors, at_columns, draft_logits
@@ -21,7 +22,7 @@ _program = functools.partial(jax.jit, static_argnames=("config", "depth"))
 
 @_program
 def train_step(
-    config: HeadConfig,
+    config: DraftNetConfig,
     depth: int,
     state: TrainState,
     frozen: Weights,
@@ -33,7 +34,7 @@ def train_step(
     """The loss is the cross-entropy against the target's own distribution over the draft vocabulary."""
     features, final = jnp.split(target_states, [len(config.taps) * config.target_hidden_size], axis=-1)
     offsets = jnp.arange(depth)
-    labels = at_columns(jax.nn.softmax(matmul(final, frozen["head.weight"], jnp.float32)), anchors[..., None] + offsets)
+    labels = at_columns(jax.nn.softmax(matmul(final, frozen[LM_HEAD], jnp.float32)), anchors[..., None] + offsets)
     importance = DECAY**offsets * (offsets < at_columns(examples.remaining, anchors)[..., None])
 
     def loss_of(weights: Weights) -> Array:
@@ -45,7 +46,7 @@ def train_step(
 
 @_program
 def count_right_drafts(
-    config: HeadConfig,
+    config: DraftNetConfig,
     depth: int,
     weights: Weights,
     frozen: Weights,
@@ -56,11 +57,11 @@ def count_right_drafts(
     """How many greedy drafts from each anchor match the text, up to the first that does not."""
     features = target_states[..., : -config.target_hidden_size]
     drafts = draft_logits(config, depth, _assemble(weights, frozen), examples, features, anchors).argmax(axis=-1)
-    if "token_ids" in frozen:
-        drafts = frozen["token_ids"][drafts]
+    if TOKEN_IDS in frozen:
+        drafts = frozen[TOKEN_IDS][drafts]
     is_right = drafts == at_columns(examples.tokens, anchors[..., None] + 1 + jnp.arange(depth))
     return jnp.where(is_right, depth, jnp.arange(depth)).min(axis=-1)
 
 
 def _assemble(weights: Weights, frozen: Weights) -> Weights:
-    return frozen | {name: weight.astype(frozen["embed.weight"].dtype) for name, weight in weights.items()}
+    return frozen | {name: weight.astype(frozen[EMBEDDING].dtype) for name, weight in weights.items()}

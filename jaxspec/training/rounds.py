@@ -3,9 +3,10 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxspec.models.head_config import HeadConfig
-from jaxspec.models.heads import BlockHead, EagleHead, Features
-from jaxspec.models.layers import Weights
+from jaxspec.models.draft_config import DraftNetConfig
+from jaxspec.models.draft_nets import BlockNet, EagleNet
+from jaxspec.specs.token_batch import Features
+from jaxspec.specs.weights import Weights
 from jaxspec.training.attention import attend_causally, attend_from_anchors, earlier_columns
 from jaxspec.training.examples import Examples
 
@@ -14,13 +15,13 @@ Outputs = Float[Array, "rows anchors depth hidden"]
 
 
 def draft_logits(
-    config: HeadConfig, depth: int, weights: Weights, examples: Examples, features: Features, anchors: Anchors
+    config: DraftNetConfig, depth: int, weights: Weights, examples: Examples, features: Features, anchors: Anchors
 ) -> Float[Array, "rows anchors depth draft_vocab"]:
     """The logits for the tokens after each anchor, given that the drafts before them were right."""
     if config.drafts_blocks:
-        block_head = BlockHead(config, weights, "xla")
+        block_head = BlockNet(config, weights, "xla")
         return block_head.logits(_fill_blocks(block_head, depth, examples, features, anchors))
-    head = EagleHead(config, weights, "xla")
+    head = EagleNet(config, weights, "xla")
     return head.logits(_unroll_chains(head, depth, examples, features, anchors))
 
 
@@ -30,7 +31,7 @@ def at_columns(array: Array, columns: Array) -> Array:
     return array.at[rows, columns].get(mode="clip")
 
 
-def _unroll_chains(head: EagleHead, depth: int, examples: Examples, features: Features, anchors: Anchors) -> Outputs:
+def _unroll_chains(head: EagleNet, depth: int, examples: Examples, features: Features, anchors: Anchors) -> Outputs:
     """EAGLE-3's training-time test: after the first draft, the head works from its own states."""
     context: list[tuple[Array, Array]] = []
     chains: list[list[tuple[Array, Array]]] = [[] for _ in head.layers]
@@ -55,7 +56,7 @@ def _unroll_chains(head: EagleHead, depth: int, examples: Examples, features: Fe
     return jnp.stack(outputs, axis=2)
 
 
-def _fill_blocks(head: BlockHead, depth: int, examples: Examples, features: Features, anchors: Anchors) -> Outputs:
+def _fill_blocks(head: BlockNet, depth: int, examples: Examples, features: Features, anchors: Anchors) -> Outputs:
     context, offsets = head.context(features, examples.positions), jnp.arange(depth + 1)
     positions, blocks = at_columns(examples.positions, anchors), (*anchors.shape, depth + 1)
     sees_context = earlier_columns(anchors, positions, features.shape[1])

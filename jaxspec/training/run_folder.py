@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from jaxspec import checks
-from jaxspec.loading import store
+from jaxspec.loading.native import store
 from jaxspec.training.optimizer import TrainState
 from jaxspec.training.settings import Settings
 

@@ -1,33 +1,45 @@
-"""A model's pass over whole sequences, without a cache."""
+"""Runs the target over whole sequences, to get the hidden states that a draft network learns from."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-from jaxspec.models.config import ModelConfig
-from jaxspec.models.heads import Attend, Ids
-from jaxspec.models.layers import Hidden, Weights
-from jaxspec.models.rope import rotation_at
-from jaxspec.models.transformer import Transformer
-from jaxspec.training.attention import attend_causally
+from jaxspec.layers.vocabulary import EMBEDDING
+from jaxspec.models.base import Model
+from jaxspec.specs.caches import CacheSizes, arrays_of
+from jaxspec.specs.token_batch import Ids, TokenBatch
+from jaxspec.specs.weights import Weights
+from jaxspec_kernels.attention import Segments
+
+MIN_PADDED_LENGTH = 64
 
 
-def hidden_states(config: ModelConfig, weights: Weights, tokens: Ids, positions: Ids, attend: Attend) -> list[Hidden]:
-    """The state that enters each layer, then the final, normed one."""
-    model, rotation = Transformer(config, weights, "xla"), rotation_at(positions, config)
-    x, states = jnp.take(weights["embed.weight"], tokens, axis=0, mode="clip").astype(weights["norm.weight"].dtype), []
-    for index, layer in enumerate(model.layers):
-        states.append(x)
-        x = layer.finish(x, attend(index, *layer.project(x, rotation)))
-    return [*states, model.norm(x)]
-
-
-@functools.partial(jax.jit, static_argnames=("config", "taps"))
+@functools.partial(jax.jit, static_argnames=("target", "taps"))
 def tapped_states(
-    config: ModelConfig, taps: tuple[int, ...], weights: Weights, tokens: Ids, positions: Ids
-) -> Float[Array, "rows width states"]:
-    """All that training needs of the target: the taps side by side, then the final state, which gives the labels."""
-    states = hidden_states(config, weights, tokens, positions, lambda _, q, k, v: attend_causally(q, k, v, positions))
-    return jnp.concatenate([states[tap] for tap in (*taps, -1)], axis=-1)
+    target: Model, taps: tuple[int, ...], weights: Weights, tokens: Ids
+) -> Float[Array, "rows width all"]:
+    """The states at `taps` side by side, then the final state, which gives the labels. Each row is one sequence."""
+    rows, width = tokens.shape
+    sizes = CacheSizes(num_slots=rows, num_pages=rows, page_size=width, dtype=weights[EMBEDDING].dtype)
+    scratch, slots = sizes.zeros(arrays_of(target.caches(), width)), jnp.arange(rows)
+    segments = Segments(page_table=slots[:, None], rows=slots, starts=0 * slots, counts=jnp.full(rows, width))
+    return target.forward(weights, scratch, TokenBatch(tokens, segments), "xla", (*taps, target.num_layers)).features
+
+
+def packed_row_states(
+    target: Model, taps: tuple[int, ...], weights: Weights, tokens: np.ndarray, positions: np.ndarray
+) -> np.ndarray:
+    """`tapped_states` for a row that holds several sequences end to end. The padding after them gets zeros."""
+    width = len(tokens)
+    states = np.zeros((width, (len(taps) + 1) * target.hidden_size), weights[EMBEDDING].dtype)
+    for start, end in itertools.pairwise([*np.flatnonzero(positions == 0).tolist(), width]):
+        length = end - start
+        if length > 1:  # each token of padding has position 0, and a real sequence has at least two tokens
+            padded = min(width, max(MIN_PADDED_LENGTH, 1 << (length - 1).bit_length()))  # so there are few programs
+            sequence = np.pad(tokens[start:end], (0, padded - length))
+            states[start:end] = np.asarray(tapped_states(target, taps, weights, sequence[None]))[0, :length]
+    return states

@@ -7,17 +7,17 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jaxspec.engine.memory import available_bytes
-from jaxspec.models.config import ModelConfig
-from jaxspec.models.layers import Weights
+from jaxspec.engine.device.memory import available_bytes
+from jaxspec.models.base import Model
 from jaxspec.outputs import SpeculativeMetrics
+from jaxspec.specs.weights import Weights
 from jaxspec.training import new_head
 from jaxspec.training.acceptance import replay_rounds
 from jaxspec.training.examples import Answer, Examples, pack, random_anchors
 from jaxspec.training.optimizer import TrainState, learning_rate
 from jaxspec.training.programs import count_right_drafts, train_step
 from jaxspec.training.settings import Settings
-from jaxspec.training.target import tapped_states
+from jaxspec.training.target import packed_row_states
 
 ROW_WIDTH = 512  # unless a sequence is longer: wider rows pack better, but attention costs more
 KEPT_SHARE = 0.25  # of the host's memory, for the target's states
@@ -27,14 +27,14 @@ RATE_TIMES_WIDTH = 1.0  # wider heads need smaller steps
 class Trainer:
     def __init__(
         self,
-        target: ModelConfig,
+        target: Model,
         weights: Weights,
         settings: Settings,
         answers: Sequence[Answer],
         held_out: Sequence[Answer],
     ) -> None:
         self.settings, self.config = settings, new_head.head_config(target, settings)
-        self._run_target = functools.partial(tapped_states, target, self.config.taps, weights)
+        self._run_target = functools.partial(packed_row_states, target, self.config.taps, weights)
         self.frozen = new_head.frozen_weights(self.config, weights, np.concatenate([a.token_ids for a in answers]))
 
         longest = max(answer.length for answer in [*answers, *held_out])
@@ -79,15 +79,15 @@ class Trainer:
         return replay_rounds(right, remaining, self.settings.num_drafts)
 
     def _batch(self, rows: np.ndarray) -> tuple[Examples, np.ndarray]:
-        return self._examples.take(rows), np.concatenate([self._target_states(row) for row in rows.tolist()])
+        return self._examples.take(rows), np.stack([self._target_states(row) for row in rows.tolist()])
 
     def _target_states(self, row: int) -> np.ndarray:
         """The target costs more than the head, so it runs once for each row while memory lasts."""
         if row in self._kept:
             return self._kept[row]
-        states = np.asarray(self._run_target(self._examples.tokens[row, None], self._examples.positions[row, None]))
+        states = self._run_target(self._examples.tokens[row], self._examples.positions[row])
         if states.nbytes <= self._room:
-            self._kept[row], self._room = states.copy(), self._room - states.nbytes
+            self._kept[row], self._room = states, self._room - states.nbytes
         return states
 
 

@@ -14,9 +14,9 @@ import numpy as np
 from jax.typing import DTypeLike
 from tokenizers import Tokenizer
 
-from jaxspec.loading.native import load_native_weights, save_native
-from jaxspec.models.heads import with_borrowed
-from jaxspec.models.layers import Weights
+from jaxspec.loading.native.checkpoint import load_native_weights, save_native
+from jaxspec.models.draft_nets import with_borrowed
+from jaxspec.specs.weights import Weights
 from jaxspec.training import new_head
 from jaxspec.training.acceptance import replay_rounds, write_held_out
 from jaxspec.training.examples import Answer, Examples, pack, random_anchors
@@ -87,7 +87,7 @@ class FamilyTrainer:
                 texts[self.rng.integers(len(texts), size=rows)], positions, remaining, width - positions
             )
             anchors = random_anchors(examples, num_anchors(config, width), self.rng)
-            return program(state, frozen, examples, run_target(target, examples.tokens, positions), anchors, rate)
+            return program(state, frozen, examples, run_target(target, examples.tokens), anchors, rate)
 
         state = self._train(name, new_head.initial_state(config, frozen, seed=0), step)
         self._save(name, new_head.finished_weights(state, frozen))
@@ -119,7 +119,7 @@ class FamilyTrainer:
         )
 
         examples, predictions = pack(answers, width), {}  # Row i holds answer i.
-        states = self.programs["held_out states"].result()(target, examples.tokens, examples.positions)
+        states = self.programs["held_out states"].result()(target, examples.tokens)
         anchors = np.tile(np.arange(PROMPT_TOKENS, width, dtype=np.int32), (len(answers), 1))
         for name, settings in HEADS.items():
             head_weights = self._load(name, jnp.float32)

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-from jaxspec.models.config import ModelConfig
-from jaxspec.models.head_config import HeadConfig
+from jaxspec.models.base import Network
+from jaxspec.models.draft_config import DraftNetConfig
+from jaxspec.specs.weights import shapes_of
 from jaxspec.training.examples import Examples
 from jaxspec.training.optimizer import TrainState
 from jaxspec.training.programs import count_right_drafts, train_step
@@ -31,7 +32,7 @@ def compile_ahead(recipe: Recipe, phases: list[str]) -> dict[str, Future]:
     return programs
 
 
-def num_anchors(config: HeadConfig, width: int) -> int:
+def num_anchors(config: DraftNetConfig, width: int) -> int:
     return width // 4 if config.drafts_blocks else width * 3 // 4
 
 
@@ -50,7 +51,7 @@ def _programs(recipe: Recipe, phase: str) -> Iterator[tuple[str, Any, tuple]]:
         prefix, dtype, text_rows, (rows, width) = "", jnp.bfloat16, recipe.text_rows, recipe.head_batch
     weights, tokens, taps = _weight_shapes(target, dtype), _int32_shape(rows, width), recipe.head("eagle3").taps
     yield f"{prefix}texts", generate_greedily, (target, weights, _int32_shape(text_rows, width), Shape((width,), bool))
-    yield f"{prefix}states", tapped_states, (target, taps, weights, tokens, tokens)
+    yield f"{prefix}states", tapped_states, (target, taps, weights, tokens)
 
     batch = Examples(*[tokens] * 4), Shape((rows, width, (len(taps) + 1) * target.hidden_size), dtype)
     for name in HEADS:
@@ -68,15 +69,15 @@ def _int32_shape(*shape: int) -> Shape:
     return Shape(shape, jnp.int32)
 
 
-def _weight_shapes(config: ModelConfig, dtype: DTypeLike) -> dict[str, Shape]:
-    return {name: Shape(shape, dtype) for name, shape in config.weight_shapes().items() if name != "token_ids"}
+def _weight_shapes(config: Network, dtype: DTypeLike) -> dict[str, Shape]:
+    return {name: Shape(shape, dtype) for name, shape in shapes_of(config.weights()).items() if name != "token_ids"}
 
 
-def _state_shapes(config: ModelConfig) -> TrainState:
+def _state_shapes(config: Network) -> TrainState:
     return TrainState(_int32_shape(), *[_weight_shapes(config, jnp.float32)] * 3)
 
 
-def _frozen_shapes(head: HeadConfig, dtype: DTypeLike) -> dict[str, Shape]:
+def _frozen_shapes(head: DraftNetConfig, dtype: DTypeLike) -> dict[str, Shape]:
     rows = {"embed.weight": head.vocab_size, "head.weight": head.draft_vocab_size or head.vocab_size}
     ids = {"token_ids": _int32_shape(head.draft_vocab_size)} if head.draft_vocab_size else {}
     return {name: Shape((count, head.hidden_size), dtype) for name, count in rows.items()} | ids

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from jaxspec.models.config import ModelConfig
-from jaxspec.models.head_config import HeadConfig
+from jaxspec.models.draft_config import DraftNetConfig
+from jaxspec.models.llama import Llama
 from jaxspec.training.new_head import head_config
 from jaxspec.training.settings import Settings
 
@@ -23,8 +23,8 @@ PROMPT_TOKENS, ANSWER_TOKENS = 64, 32
 
 @dataclass(frozen=True)
 class Recipe:
-    target: ModelConfig
-    draft: ModelConfig
+    target: Llama
+    draft: Llama
     file_stride: int  # Only every nth source file is read, which shortens a trial run.
     steps: dict[str, int]
     model_batch: tuple[int, int]  # A batch's shape is (rows, width).
@@ -33,14 +33,14 @@ class Recipe:
     candidates: int  # This many held-out prompts are answered, and the least repetitive `held_out` of them are kept.
     held_out: int
 
-    def head(self, name: str) -> HeadConfig:
+    def head(self, name: str) -> DraftNetConfig:
         return head_config(self.target, HEADS[name])
 
-    def config(self, name: str) -> ModelConfig:
+    def config(self, name: str) -> Llama | DraftNetConfig:
         return self.head(name) if name in HEADS else getattr(self, name)
 
 
-_TARGET = ModelConfig(
+_TARGET = Llama(
     vocab_size=VOCAB_SIZE,
     hidden_size=256,
     intermediate_size=768,

@@ -9,11 +9,12 @@ import numpy as np
 from jaxspec.config import SpeculativeConfig
 from jaxspec.drafters.block import BlockDrafter
 from jaxspec.drafters.eagle import Eagle
-from jaxspec.engine.plans import blank_slots
+from jaxspec.engine.device.plans import blank_slots
 from jaxspec.loading.checkpoint import load_weights
 from jaxspec.loading.drafter import open_drafter
-from jaxspec.models.heads import with_borrowed
+from jaxspec.models.draft_nets import with_borrowed
 from jaxspec.sampling.rows import Rows
+from jaxspec.specs.caches import CacheSizes
 from tests.drafters.layouts import TARGET
 
 # These programs run a few times on tiny arrays, so compiling is all that they cost.
@@ -51,7 +52,7 @@ def fresh_logits(drafter, weights, slots, features, usable, drafts, page_size):
     count, length = slots.tokens.shape
     table = shuffled_pages(count, length // page_size)
     rows = Rows(slots, jnp.arange(count), jnp.asarray(table), length)
-    state = poisoned(drafter.initial_state(count, table.size, page_size, jnp.float32))
+    state = poisoned(CacheSizes(count, table.size, page_size, jnp.float32).zeros(drafter.state_arrays(page_size)))
     state = drafter.prefill(weights, state, rows, rows.segments(0 * rows.lengths, rows.lengths - 1), features)
     return forced_logits(drafter, weights, state, rows, usable, drafts)
 

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from safetensors.numpy import save_file
 
-from jaxspec.models.config import ModelConfig
+from jaxspec.models.llama import Llama
 
 VOCAB, HIDDEN, INNER, HEADS, KV_HEADS, DIM, LAYERS = 48, 16, 24, 2, 1, 8, 12
-TARGET = ModelConfig(VOCAB, HIDDEN, INNER, LAYERS, HEADS, KV_HEADS, DIM, max_positions=4096, rope_theta=500000.0)
+TARGET = Llama(VOCAB, HIDDEN, INNER, LAYERS, HEADS, KV_HEADS, DIM, max_positions=4096, rope_theta=500000.0)
 KEPT_IDS = np.arange(1, VOCAB, 3)
 
 _LLAMA = {

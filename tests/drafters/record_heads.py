@@ -72,8 +72,8 @@ from pathlib import Path
 from jaxspec.config import SpeculativeConfig
 from jaxspec.loading.checkpoint import load_weights, open_checkpoint
 from jaxspec.loading.drafter import open_drafter
-from jaxspec.loading.export import export_speculators
-from jaxspec.models.heads import with_borrowed
+from jaxspec.loading.draft_nets.export import export_speculators
+from jaxspec.models.draft_nets import with_borrowed
 
 target = open_checkpoint(sys.argv[1])
 for source, folder in zip(sys.argv[2::2], sys.argv[3::2]):

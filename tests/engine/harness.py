@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxspec import SamplingParams
 from jaxspec.bench.models import engine_of
-from jaxspec.engine.batches import Decode
-from jaxspec.engine.pages import PagePool
+from jaxspec.engine.scheduling.batches import Decode
+from jaxspec.engine.scheduling.pages import PagePool
 from jaxspec.sampling.rows import NO_TOKEN
 
 MAX_LEN, PAGE, SLOTS, PAGES = 48, 4, 4, 48
@@ -120,8 +120,8 @@ class Recorder:
         self.steps, runner = [], engine_of(llm).runner
         launch = runner.launch
 
-        def record(batch, page_table):
-            self.steps.append((batch, launch(batch, page_table)))
+        def record(batch):
+            self.steps.append((batch, launch(batch)))
             return self.steps[-1][1]
 
         runner.launch = record
@@ -133,9 +133,9 @@ class Recorder:
     def rounds(self):
         """Yields the request, its length before the step, and the drafts, for each row of each decode step."""
         lengths = {}
-        for batch, receipt in self.steps:
+        for batch, output in self.steps:
             if isinstance(batch, Decode):
-                rows = zip(batch.leases, *map(_rows, receipt.tokens.fetch()[:2]), strict=False)
+                rows = zip(batch.leases, *map(_rows, output.tokens.to_host()[:2]), strict=False)
                 for lease, tokens, drafts in rows:
                     length = lengths.get(lease, lease.prefill_end + 1)
                     lengths[lease] = length + len(tokens)

@@ -3,7 +3,7 @@
 import zlib
 from typing import NamedTuple
 
-from jaxspec.engine.batches import Decode, Prefill
+from jaxspec.engine.scheduling.batches import Decode, Prefill
 
 STOP, WRONG = 0, -7
 
@@ -39,8 +39,10 @@ class Device:
         self.scheduler, self.needs, self.random = scheduler, scheduler.drafter, random
         self.tokens, self.live = {}, {}  # by slot
         self.target, self.drafter = {}, {}  # by page and offset
+        self.page_table = {}  # by slot and column
 
     def launch(self, batch):
+        self.page_table |= {(slot, column): page for slot, column, page in batch.new_pages}
         if isinstance(batch, Prefill):
             for lease in batch.admitted:
                 self.tokens[lease.slot], self.live[lease.slot] = lease.request.tokens[: lease.prefill_end], True
@@ -49,7 +51,7 @@ class Device:
             assert 0 < segments * limits.segment_width <= limits.max_prefill_tokens
             return [self._prefill(chunk) for chunk in batch.chunks]
         for lease, start, end in batch.catch_up:
-            assert not self.needs.observes, "the features to catch up on are gone"
+            assert not self.needs.observes_every_step, "the features to catch up on are gone"
             self._feed_drafter(lease, self.tokens[lease.slot], start, end)
         return [self._decode(lease, batch) for lease in batch.leases]
 
@@ -76,22 +78,22 @@ class Device:
             self._propose(lease, guess, length, usable)
         self._forward(self.target, lease, guess, length - 1)
         row = self._advance(lease, right + 1)
-        if self.needs.observes:
+        if self.needs.observes_every_step:
             self._feed_drafter(lease, tokens, length - 1, len(tokens) - 1)
         return row._replace(drafted=usable > 0)
 
     def _propose(self, lease, guess, length, usable):
         """What a head writes from its own states is never what the target's features would give."""
         assert lease.feeds_drafter
-        if not self.needs.observes:
+        if not self.needs.observes_every_step:
             self._feed_drafter(lease, guess, length - 2, length + usable - 1)
-        elif self.needs.looks_ahead:
+        elif self.needs.reads_next_token:
             self._feed_drafter(lease, guess[:length] + [WRONG] * usable, length - 2, length + usable - 2)
         else:
             self._feed_drafter(lease, guess[: length - 1] + [WRONG] * (usable + 1), length - 1, length + usable)
 
     def _feed_drafter(self, lease, tokens, start, end):
-        ahead = self.needs.looks_ahead
+        ahead = self.needs.reads_next_token
         self._forward(self.drafter, lease, tokens[: end + ahead], start, ahead, reads=lease.feeds_drafter)
 
     def _advance(self, lease, count):
@@ -106,7 +108,7 @@ class Device:
         """Reads every position before `start`, and writes the rest. Each also depends on `ahead` later tokens."""
         scheduler, size = self.scheduler, self.scheduler.limits.page_size
         for position in range(0 if reads else start, len(tokens) - ahead):
-            page = int(scheduler.page_table[lease.slot, position // size])
+            page = self.page_table[lease.slot, position // size]
             assert page == lease.pages[position // size]
             place, content = (page, position % size), tokens[: position + 1 + ahead]
             if position < start:

@@ -5,8 +5,8 @@ from collections import deque
 
 import pytest
 
-from jaxspec.engine.depth import LADDER, AdaptiveDepth, FixedDepth
-from jaxspec.engine.limits import Limits
+from jaxspec.engine.scheduling.depth import DEPTHS, AdaptiveDepth, FixedDepth
+from jaxspec.engine.scheduling.limits import Limits
 
 LIMITS = Limits(4096, 256, 2048, 64, 10**4, padding_is_cheap=True)
 CONTEXT, COMPILE_SECONDS = 500, 5.0
@@ -22,9 +22,9 @@ def fixed_speed(rows, depth, rate):
 
 
 class Simulation:
-    def __init__(self, rows, compiled=LADDER, compile_seconds=COMPILE_SECONDS):
+    def __init__(self, rows, compiled=DEPTHS, compile_seconds=COMPILE_SECONDS):
         self.rows, self.compiled, self.random, self.late = rows, set(compiled), random.Random(0), deque()
-        self.policy = AdaptiveDepth(LADDER[-1], lambda _, k, __: k in self.compiled, LIMITS, lambda: compile_seconds)
+        self.policy = AdaptiveDepth(DEPTHS[-1], lambda _, k, __: k in self.compiled, LIMITS, lambda: compile_seconds)
 
     def run(self, rate, steps=1000):
         """Tokens per second. Times are noisy, and results arrive two steps late."""
@@ -81,7 +81,7 @@ def test_it_compiles_a_better_depth_once_that_pays():
 
 
 @pytest.mark.parametrize(
-    ("compiled", "usable", "depth"), [(LADDER, 0, 0), (LADDER, 2, 3), (LADDER, 4, 5), ([5], 1, 5), ([], 1, 1)]
+    ("compiled", "usable", "depth"), [(DEPTHS, 0, 0), (DEPTHS, 2, 3), (DEPTHS, 4, 5), ([5], 1, 5), ([], 1, 1)]
 )
 def test_a_fixed_depth_is_trimmed_but_never_below_what_a_row_can_use(compiled, usable, depth):
     assert FixedDepth(5, lambda rows, k, context: k in compiled).choose(4, CONTEXT, usable) == (depth, 4)

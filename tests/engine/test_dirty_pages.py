@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxspec.engine.limits import SEGMENT_WIDTH
+from jaxspec.engine.scheduling.limits import SEGMENT_WIDTH
 from tests.engine.harness import (
     PAGE,
     PAGES,
@@ -32,7 +32,7 @@ def test_nan_in_free_pages_and_tails_changes_no_token_and_no_draft(make_llm, alo
     traces, clean, dirty = [], make_llm(drafter), make_llm(drafter)
     runner = engine_of(dirty).runner
     runner.state = jax.tree.map(spoil, runner.state)
-    assert np.isnan(runner.state.cache[0]).all()
+    assert np.isnan(runner.state.caches[0]).all()
     for llm in (clean, dirty):
         recorder = Recorder(llm)
         assert tokens_of(generate(llm, mixed_jobs())) == alone(mixed_jobs())

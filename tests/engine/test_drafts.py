@@ -6,12 +6,14 @@ import jax.numpy as jnp
 import pytest
 
 from jaxspec.drafters.base import Drafter
+from jaxspec.engine.device.runner import Runner
 from jaxspec.engine.loop import Loop
-from jaxspec.engine.runner import Runner
 from jaxspec.engine.thread import Engine
 from jaxspec.sampling.verifiers import Drafts
+from jaxspec.specs.caches import ArraySpec
 from tests.engine.harness import (
     MAX_LEN,
+    SLOTS,
     SMALL_CHUNKS,
     Job,
     Recorder,
@@ -71,11 +73,11 @@ def test_a_twin_is_always_accepted(make_llm, tiny_model, depths):
 class Scripted(Drafter):
     """Its state is the true text and the one draft of each round to get wrong."""
 
-    def initial_state(self, *sizes):
-        return jnp.zeros(MAX_LEN, jnp.int32), jnp.int32(0)
+    def state_arrays(self, page_size):
+        return ArraySpec("slot", (MAX_LEN,), dtype="int32"), ArraySpec("slot", (), dtype="int32")
 
     def propose(self, weights, state, rows, usable, depth, choose):
-        truth, wrong = state
+        truth, wrong = (array[0] for array in state)
         return Drafts(truth[rows.next_positions(depth)] ^ (jnp.arange(depth) == wrong)), state
 
 
@@ -84,9 +86,9 @@ def test_a_drafter_that_is_right_j_times_gains_j_tokens_a_round(make_llm, alone,
     llm, job = make_llm({"method": "ngram"}), Job(text(6), 1 + 24, seed=1)
     engine, (expected,) = engine_of(llm), alone([job])
     old = engine.runner
-    runner = Runner(replace(old.setup, drafter=Scripted()), old.models, old.limits, old.dtype)
+    runner = Runner(replace(old.config, drafter=Scripted()), old.weights, old.limits, old.dtype)
     truth = jnp.array([*job.tokens, *expected, *[0] * MAX_LEN][:MAX_LEN], jnp.int32)
-    runner.state = runner.state._replace(drafter=(truth, jnp.int32(right)))
+    runner.state = runner.state._replace(drafter=(jnp.tile(truth, (SLOTS, 1)), jnp.full(SLOTS, right, jnp.int32)))
     _owner_of_weights, llm._frontend._engine = llm._frontend.engine, Engine(Loop(runner, engine.policy))
 
     (output,) = generate(llm, [job])

@@ -92,7 +92,7 @@ def test_nothing_is_cached_when_caching_is_off(make_llm):
 def test_requests_cross_from_one_page_table_width_to_the_next(make_llm, alone, monkeypatch):
     jobs = [Job(text(length), 20) for length in (9, 10, 11, 12, 16, 17)]
     expected = alone(jobs)
-    monkeypatch.setattr("jaxspec.engine.limits.MIN_CONTEXT", 16)
+    monkeypatch.setattr("jaxspec.engine.scheduling.limits.MIN_CONTEXT", 16)
     llm = make_llm({"method": "ngram", "prompt_lookup_min": 1})
     assert [tokens_of(generate(llm, [job]))[0] for job in jobs] == expected
     programs = engine_of(llm).runner.programs.compiled

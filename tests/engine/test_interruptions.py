@@ -123,7 +123,7 @@ def test_a_failed_launch_reaches_every_caller_and_the_next_call_works(make_llm, 
     runner, add = loop.runner, loop.add
 
     def fail(*arguments):
-        jax.tree.leaves(runner.state.cache)[0].delete()  # A real launch would have donated it.
+        jax.tree.leaves(runner.state.caches)[0].delete()  # A real launch would have donated it.
         raise MemoryError
 
     def add_and_fail(*arguments):

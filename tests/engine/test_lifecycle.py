@@ -16,7 +16,7 @@ from tests.tiny import FAMILY
 def test_the_scheduler_needs_no_jax_and_no_import_starts_a_backend():
     code = """
 import importlib, pkgutil, sys
-import jaxspec, jaxspec.engine.scheduler, jaxspec.engine.depth
+import jaxspec, jaxspec.engine.scheduling.scheduler, jaxspec.engine.scheduling.depth
 assert "jax" not in sys.modules
 for module in pkgutil.walk_packages(jaxspec.__path__, "jaxspec."):
     if module.name != "jaxspec.__main__":
@@ -51,7 +51,7 @@ def test_unknown_options_are_refused_by_name(make_llm):
 
 
 def is_freed(runner):
-    return all(array.is_deleted() for array in jax.tree.leaves((runner.models, runner.state)))
+    return all(array.is_deleted() for array in jax.tree.leaves((runner.weights, runner.state)))
 
 
 def test_closing_frees_the_arrays_and_refuses_more_work(make_llm, drafter):

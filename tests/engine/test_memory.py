@@ -3,29 +3,34 @@
 import math
 from dataclasses import replace
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
 from jaxspec.config import EngineConfig
-from jaxspec.engine.memory import GIB, plan_limits
-from jaxspec.models.config import ModelConfig
+from jaxspec.engine.device.memory import GIB, DrafterMemory, plan_limits
+from jaxspec.models.llama import Llama
+from jaxspec.specs.caches import ArraySpec, arrays_of
+from jaxspec.specs.weights import shapes_of
+from tests.models.running_sum import RunningSum, RunningSumModel
 
-TARGET = ModelConfig(128256, 4096, 14336, 32, num_heads=32, num_kv_heads=8, head_dim=128, max_positions=131072)
+TARGET = Llama(128256, 4096, 14336, 32, num_heads=32, num_kv_heads=8, head_dim=128, max_positions=131072)
 DRAFT = replace(TARGET, hidden_size=2048, intermediate_size=8192, num_layers=16, head_dim=64)
 
 
 @pytest.fixture(autouse=True)
 def no_real_card(monkeypatch):
-    monkeypatch.setattr("jaxspec.engine.memory._card_bytes", lambda device: 0)
+    monkeypatch.setattr("jaxspec.engine.device.memory._card_bytes", lambda device: 0)
 
 
 def plan(models=(TARGET,), depth=0, gib=80, used=0, platform="gpu", **options):
     stats = {"bytes_limit": gib * GIB, "bytes_in_use": used * GIB}
     device = SimpleNamespace(platform=platform, memory_stats=lambda: stats)
     config = EngineConfig(model="any", **options)
-    return plan_limits(
-        config, models, "bfloat16", max_depth=depth, adapts_depth=False, uses_xla_attention=False, device=device
-    )
+    target, *drafts = models
+    drafter = DrafterMemory(drafts[0].weights(), arrays_of(drafts[0].caches(), 64)) if drafts else None
+    options = {"max_depth": depth, "adapts_depth": False, "uses_xla_attention": False}
+    return plan_limits(config, target, "bfloat16", device=device, drafter=drafter, **options)
 
 
 def pool_bytes(limits, models=(TARGET,)):
@@ -35,7 +40,7 @@ def pool_bytes(limits, models=(TARGET,)):
 @pytest.mark.parametrize("models", [(TARGET,), (TARGET, DRAFT)], ids=["alone", "with a drafter"])
 @pytest.mark.parametrize(("utilization", "used"), [(0.9, 0), (0.6, 0), (0.9, 20)])
 def test_the_pool_takes_most_of_what_the_weights_leave(models, utilization, used):
-    weights = sum(2 * math.prod(shape) for model in models for shape in model.weight_shapes().values())
+    weights = sum(2 * math.prod(shape) for model in models for shape in shapes_of(model.weights()).values())
     left = (80 * utilization - used) * GIB - weights
     limits = plan(models, used=used, gpu_memory_utilization=utilization)
     assert left - 3 * GIB < pool_bytes(limits, models) < left
@@ -44,6 +49,21 @@ def test_the_pool_takes_most_of_what_the_weights_leave(models, utilization, used
 def test_the_logits_of_every_draft_are_counted():
     logits = 256 * 7 * TARGET.vocab_size * 4
     assert pool_bytes(plan(depth=0)) - pool_bytes(plan(depth=7)) >= logits
+
+
+def test_a_target_that_drafts_for_itself_is_budgeted_once(make_llm, tiny_model, tiny_draft, monkeypatch):
+    monkeypatch.setattr("jaxspec.engine.device.memory.available_bytes", lambda *_: 0)
+    for draft, has_own_weights in [(tiny_draft, True), (tiny_model, False)]:
+        with pytest.raises(ValueError, match="not enough memory") as refusal:
+            make_llm({"model": draft})
+        assert ("the drafter's weights" in str(refusal.value)) == has_own_weights
+
+
+def test_the_default_number_of_slots_leaves_half_of_the_memory_for_pages():
+    recurrent = RunningSumModel(**vars(TARGET))
+    assert plan([recurrent]).num_slots == 256
+    with mock.patch.object(RunningSum, "arrays", lambda *_: ArraySpec("slot", (GIB,), dtype="int8")):
+        assert plan([recurrent]).num_slots == (72 - 15) // 2
 
 
 def test_a_cpu_takes_a_modest_pool():

@@ -7,8 +7,8 @@ import jax
 import pytest
 
 from jaxspec import SamplingParams
-from jaxspec.engine.batches import Decode, Prefill
 from jaxspec.engine.results import Results
+from jaxspec.engine.scheduling.batches import Decode, Prefill
 from tests.engine.harness import MAX_LEN, Job, Recorder, engine_of, generate, is_idle, metrics_of, text, tighten
 
 

@@ -9,16 +9,17 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from jaxspec import SamplingParams
-from jaxspec.engine.limits import Limits
+from jaxspec.drafters.needs import DrafterNeeds
 from jaxspec.engine.request import Request
-from jaxspec.engine.scheduler import DrafterNeeds, Scheduler
+from jaxspec.engine.scheduling.limits import Limits
+from jaxspec.engine.scheduling.scheduler import Scheduler
 from tests.engine.simulation import STOP, Device, deliver, run_alone
 
 NEEDS = {
     "no cache": DrafterNeeds(),
     "draft model": DrafterNeeds(has_cache=True),
-    "block head": DrafterNeeds(has_cache=True, observes=True),
-    "eagle head": DrafterNeeds(has_cache=True, observes=True, looks_ahead=True),
+    "block head": DrafterNeeds(has_cache=True, observes_every_step=True),
+    "eagle head": DrafterNeeds(has_cache=True, observes_every_step=True, reads_next_token=True),
 }
 MAX_LEN = 24
 PARAMS = SamplingParams()

@@ -141,4 +141,6 @@ def test_write_stores_the_real_tokens_and_nothing_else():
     for page, offset, token in [(3, 3, (0, 0)), (1, 0, (0, 1)), (1, 1, (0, 2)), (2, 3, (1, 0))]:
         want[page, :, 0, offset], want[page, :, 1, offset] = k[token], v[token]
     pages = jnp.zeros_like(want)
-    np.testing.assert_array_equal(write_pages(pages, jnp.asarray(k), jnp.asarray(v), segments.places(3, pages)), want)
+    np.testing.assert_array_equal(
+        write_pages(pages, jnp.asarray(k), jnp.asarray(v), segments.write_indices(3, pages)), want
+    )

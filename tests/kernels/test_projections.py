@@ -75,7 +75,7 @@ def make_call(case):
         "head_norms": (Norm(normal(case.dim), 0.5), Norm(normal(case.dim), 0.5)) if "head_norms" in options else None,
         "rotation": Rotation(jnp.asarray(np.cos(angles)), jnp.asarray(np.sin(angles))),
         "pages": pages,
-        "places": jnp.asarray(page * kv_heads * 32 + offset),
+        "write_indices": jnp.asarray(page * kv_heads * 32 + offset),
     }
 
 

@@ -4,19 +4,20 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 from jaxspec.bench.models import folder_of
-from jaxspec.engine import plans
-from jaxspec.engine.launching import ONE_GRAPH, OVERLAPPED
-from jaxspec.engine.limits import Limits
-from jaxspec.engine.programs import Programs, Shape
+from jaxspec.engine.device import plans
+from jaxspec.engine.device.launching import ONE_GRAPH, OVERLAPPED
+from jaxspec.engine.device.programs import Programs, Shape
+from jaxspec.engine.scheduling.limits import Limits
 from jaxspec.loading.checkpoint import open_checkpoint
 from jaxspec.loading.placement import Placement
 from jaxspec.loading.random import random_weights
-from jaxspec.models.transformer import empty_cache
 from jaxspec.sampling.verifiers import Verifier
-from jaxspec.step.state import Models, Setup, State
+from jaxspec.specs.caches import CacheSizes, arrays_of
+from jaxspec.step.state import EngineWeights, State, StepConfig
 
 LIMITS = Limits(max_model_len=256, num_slots=64, max_prefill_tokens=2048, page_size=64, num_pages=8)
 LLAMA = open_checkpoint(folder_of("llama-3.1-8b")).config
@@ -32,8 +33,10 @@ MODELS = {name: open_checkpoint(folder_of(name)).config for name in ("llama-3.2-
 def programs_of(model, fp8):
     config = replace(MODELS[model], num_layers=1)
     weights = jax.eval_shape(lambda: random_weights(config, jnp.bfloat16, 0, Placement(fp8=fp8)))
-    state = State(plans.blank_slots(64, 256), jax.eval_shape(lambda: empty_cache(config, 8, 64, jnp.bfloat16)), ())
-    return Programs(Setup(config, None, Verifier(), "invariant", 64), LIMITS, Models(weights, {}), state)
+    caches = jax.eval_shape(lambda: CacheSizes(64, 8, 64, jnp.bfloat16).zeros(arrays_of(config.caches(), 64)))
+    state = State(plans.blank_slots(64, 256), np.zeros((64, 4), np.int32), caches, ())
+    step = StepConfig(config, None, Verifier(), "invariant", 64)
+    return Programs(step, LIMITS, jnp.bfloat16, EngineWeights(weights, {}), state)
 
 
 def lowered(model, shape, fp8=False):

@@ -9,6 +9,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxspec.loading.checkpoint import load_weights, open_checkpoint
+from jaxspec.specs.weights import shapes_of
 
 pytestmark = pytest.mark.installed
 
@@ -31,7 +32,7 @@ def change_tensors(folder, changes):
 def test_weights_have_the_configs_shapes_and_the_asked_dtype(copy_model, name, dtype):
     checkpoint = open_checkpoint(copy_model(name))
     weights = load_weights(checkpoint, dtype)
-    assert {name: weight.shape for name, weight in weights.items()} == checkpoint.config.weight_shapes()
+    assert {name: weight.shape for name, weight in weights.items()} == shapes_of(checkpoint.config.weights())
     assert all(isinstance(weight, jax.Array) and weight.dtype == dtype for weight in weights.values())
 
 
@@ -81,7 +82,7 @@ def test_a_tied_head_may_be_stored(copy_model, keep_embedding):
 def test_old_rotary_buffers_are_skipped(copy_model):
     folder = copy_model("llama2")
     change_tensors(folder, {"model.layers.0.self_attn.rotary_emb.inv_freq": np.ones(4, np.float32)})
-    assert load(folder).keys() == open_checkpoint(folder).config.weight_shapes().keys()
+    assert load(folder).keys() == shapes_of(open_checkpoint(folder).config.weights()).keys()
 
 
 @pytest.mark.parametrize(

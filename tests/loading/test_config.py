@@ -1,7 +1,7 @@
 import pytest
 
-from jaxspec.loading.config import parse_config
-from jaxspec.models.config import Llama3Scaling
+from jaxspec.layers.rope import BandScaling
+from jaxspec.models.families import parse_config
 
 SHAPE = {
     "vocab_size": 100,
@@ -47,7 +47,7 @@ def test_missing_keys_get_the_architectures_defaults(settings, kv_heads, head_di
 )
 def test_every_spelling_of_rope_means_the_same(settings):
     config = parse(**settings)
-    assert (config.rope_theta, config.rope_scaling) == (500, Llama3Scaling(4.0, 1.0, 4.0, 1000))
+    assert (config.rope_theta, config.rope_scaling) == (500, BandScaling(4.0, 1.0, 4.0, 1000))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from jaxspec.loading.checkpoint import load_weights, open_checkpoint
-from jaxspec.loading.native import read_native
+from jaxspec.loading.native.checkpoint import read_native
+from jaxspec.specs.weights import shapes_of
 from tests.drafters.harness import open_head
 from tests.drafters.layouts import LAYOUTS, write_head
 from tests.tiny import HEADS
@@ -36,7 +37,7 @@ def assert_loads_or_explains(folder, open_folder=open_checkpoint):
         assert folder.name in str(error)
         assert "\n" not in str(error)
     else:
-        assert {name: weight.shape for name, weight in weights.items()} == checkpoint.config.weight_shapes()
+        assert {name: weight.shape for name, weight in weights.items()} == shapes_of(checkpoint.config.weights())
 
 
 def damage(data, content):
@@ -93,7 +94,7 @@ def test_damaged_native_manifest(tmp_path, data, name):
     except ValueError as error:
         assert "jaxspec.json" in str(error) and "\n" not in str(error)
     else:
-        assert all(size > 0 for shape in config.weight_shapes().values() for size in shape)
+        assert all(size > 0 for shape in shapes_of(config.weights()).values() for size in shape)
 
 
 @seeded

@@ -11,7 +11,7 @@ from jaxspec import LLM, SamplingParams
 from jaxspec.bench.models import engine_of
 from jaxspec.loading.placement import FP8, Placement, quantize
 from jaxspec.loading.random import random_weights
-from jaxspec.models.config import ModelConfig
+from jaxspec.models.llama import Llama
 from tests.tiny import FAMILY, HEADS
 
 
@@ -24,11 +24,11 @@ def test_each_row_keeps_its_own_range():
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_all_but_the_embedding_is_quantized_and_counted(tied):
-    config, placement = ModelConfig(96, 32, 64, 1, 2, 1, 16, 64, tie_embeddings=tied), Placement(fp8=True)
+    config, placement = Llama(96, 32, 64, 1, 2, 1, 16, 64, tie_embeddings=tied), Placement(fp8=True)
     weights = random_weights(config, jnp.bfloat16, 0, placement)
     assert [name for name, x in weights.items() if x.ndim == 2 and x.dtype != FP8] == ["embed.weight"]
     assert weights["head.weight"].dtype == FP8
-    assert placement.size(config, 2) == sum(x.nbytes for x in weights.values())
+    assert placement.size(config.weights(), jnp.bfloat16) == sum(x.nbytes for x in weights.values())
 
 
 def test_logprobs_move_a_little_and_a_head_still_drafts(tiny_model):
@@ -36,7 +36,7 @@ def test_logprobs_move_a_little_and_a_head_still_drafts(tiny_model):
     sizes = {"dtype": "float32", "kernels": "xla", "max_model_len": 64, "max_num_seqs": 1}
     speculative = {"model": HEADS / "eagle3", "num_speculative_tokens": 1}
     with LLM(tiny_model, quantization="fp8", speculative_config=speculative, **sizes) as llm:
-        assert engine_of(llm).runner.models.drafter["fc.weight"].dtype == FP8
+        assert engine_of(llm).runner.weights.drafter["fc.weight"].dtype == FP8
         [narrow] = llm.generate(prompt, params)
     with LLM(tiny_model, **sizes) as llm:
         [wide] = llm.generate(prompt, replace(params, max_tokens=1))
@@ -52,7 +52,7 @@ def test_a_step_does_not_widen_all_the_weights_at_once():
     sizes = {"dtype": "float32", "kernels": "xla", "max_model_len": 16, "max_num_seqs": 1}
     with LLM(FAMILY / "target", quantization="fp8", **sizes) as llm:
         runner = engine_of(llm).runner
-        narrow = sum(x.size for x in runner.models.target.values() if x.dtype == FP8)
+        narrow = sum(x.size for x in runner.weights.target.values() if x.dtype == FP8)
         assert runner.programs[runner.decode_shape(1, 0, 16)].memory_analysis().temp_size_in_bytes < narrow
 
 

@@ -13,11 +13,12 @@ from jaxspec import LLM, SamplingParams
 from jaxspec.bench.models import folder_of
 from jaxspec.loading.checkpoint import load_weights, open_checkpoint
 from jaxspec.loading.convert import check_exportable
-from jaxspec.loading.export import export_speculators
-from jaxspec.loading.files import list_tensors
-from jaxspec.loading.native import save_native
-from jaxspec.models.config import ModelConfig, YarnScaling
-from jaxspec.models.heads import with_borrowed
+from jaxspec.loading.draft_nets.export import export_speculators
+from jaxspec.loading.files.readers import list_tensors
+from jaxspec.loading.native.checkpoint import save_native
+from jaxspec.models.draft_nets import with_borrowed
+from jaxspec.models.llama import Llama, YarnScaling
+from jaxspec.specs.weights import shapes_of
 from tests.drafters.harness import open_head
 from tests.drafters.layouts import HIDDEN, KEPT_IDS, LAYOUTS, TARGET, VOCAB, random_tensors, tensors_of, write_head
 
@@ -44,7 +45,7 @@ def test_each_layout_is_recognised(name, tmp_path):
     config, weights = head.config, load_weights(head, jnp.bfloat16)
     assert (config.method, config.taps) == (layout.method, layout.taps)
     assert (config.max_positions, head.end_token_ids) == (TARGET.max_positions, set())
-    assert {name: x.shape for name, x in weights.items()} == config.weight_shapes()
+    assert {name: x.shape for name, x in weights.items()} == shapes_of(config.weights())
     if "draft_vocab_size" in layout.config:
         np.testing.assert_array_equal(weights.pop("token_ids"), KEPT_IDS.astype(np.int32), strict=True)
     assert {x.dtype.name for x in weights.values()} == {"bfloat16"}
@@ -208,7 +209,7 @@ def test_dspark_without_its_markov_part_may_be_called_dflash(tmp_path):
     ],
 )
 def test_a_draft_model_takes_no_options_of_a_head(tiny_draft, options, message):
-    assert type(open_head(tiny_draft).config) is ModelConfig
+    assert type(open_head(tiny_draft).config) is Llama
     with pytest.raises(ValueError, match=message):
         open_head(tiny_draft, **options)
 
@@ -222,7 +223,7 @@ def test_a_draft_model_takes_no_options_of_a_head(tiny_draft, options, message):
 )
 def test_the_benchmark_shapes_have_the_published_sizes(name, target, taps, size):
     head = open_head(folder_of(name), open_checkpoint(folder_of(target)).config)
-    assert (head.config.taps, sum(map(math.prod, head.config.weight_shapes().values()))) == (taps, size)
+    assert (head.config.taps, sum(map(math.prod, shapes_of(head.config.weights()).values()))) == (taps, size)
     with pytest.raises(ValueError, match=r"neither model\.safetensors nor pytorch_model\.bin"):
         load_weights(head, jnp.float32)
 
@@ -239,7 +240,7 @@ def test_a_config_alone_drafts_with_random_weights(tiny_model, tmp_path):
 
 
 def export(folder, config, weights):
-    weights = with_borrowed(*jax.device_put((weights, random_tensors(TARGET.weight_shapes()))))
+    weights = with_borrowed(*jax.device_put((weights, random_tensors(shapes_of(TARGET.weights())))))
     export_speculators(folder, config, weights, target_name="owner/target", target_architecture="LlamaForCausalLM")
 
 
@@ -260,7 +261,7 @@ def test_an_export_holds_what_the_speculators_package_wrote(tmp_path, name):
 
 def test_an_export_brings_the_lm_head_that_eagle3_borrowed(tmp_path):
     config = replace(open_head(SPECULATORS / "eagle3-fc-norm").config, has_lm_head=False, has_embedding=False)
-    export(tmp_path, config, random_tensors(config.weight_shapes()))
+    export(tmp_path, config, random_tensors(shapes_of(config.weights())))
     assert open_head(tmp_path).config == replace(config, has_lm_head=True)
 
 

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import pytest
 from huggingface_hub import constants, errors
 
-from jaxspec.loading import hub
 from jaxspec.loading.checkpoint import load_weights, open_checkpoint
-from jaxspec.loading.native import save_native
+from jaxspec.loading.files import hub
+from jaxspec.loading.native.checkpoint import save_native
+from jaxspec.specs.weights import shapes_of
 from tests.drafters.harness import open_head
 from tests.drafters.layouts import write_head
 
@@ -89,7 +90,7 @@ def test_a_native_model_is_downloaded_with_its_weights_last(copy_model, publish,
     snapshot = publish(tmp_path / "remote")
     checkpoint = open_checkpoint(MODEL)
     assert names_in(snapshot) == {"jaxspec.json"}
-    assert load_weights(checkpoint, jnp.float32).keys() == model.config.weight_shapes().keys()
+    assert load_weights(checkpoint, jnp.float32).keys() == shapes_of(model.config.weights()).keys()
 
 
 def test_a_hub_model_without_safetensors_is_refused(copy_model, publish):
@@ -106,7 +107,7 @@ def test_a_cached_model_loads_offline(copy_model, cache, revision):
     (cache / "refs").mkdir()
     (cache / "refs" / "main").write_text(COMMIT)
     checkpoint = open_checkpoint(MODEL, revision)
-    assert load_weights(checkpoint, jnp.float32).keys() == checkpoint.config.weight_shapes().keys()
+    assert load_weights(checkpoint, jnp.float32).keys() == shapes_of(checkpoint.config.weights()).keys()
 
 
 def add_to_cache(cache, branch, commit, names, not_downloaded=()):

@@ -8,18 +8,20 @@ import pytest
 
 from jaxspec import LLM, SamplingParams
 from jaxspec.cli import main
-from jaxspec.loading import store
-from jaxspec.loading.native import is_native, load_native_weights, read_native, save_native
-from jaxspec.models.config import Llama3Scaling, ModelConfig, YarnScaling
-from jaxspec.models.head_config import HeadConfig
+from jaxspec.layers.rope import BandScaling, YarnScaling
+from jaxspec.loading.native import store
+from jaxspec.loading.native.checkpoint import is_native, load_native_weights, read_native, save_native
+from jaxspec.models.draft_config import DraftNetConfig
+from jaxspec.models.llama import Llama
+from jaxspec.specs.weights import shapes_of
 from jaxspec.training.optimizer import TrainState
 from jaxspec.training.run_folder import RunFolder
 from jaxspec.training.settings import Settings
 
 pytestmark = pytest.mark.installed
 
-MODEL = ModelConfig(32, 16, 24, 1, 2, 1, 8, 64, rope_scaling=Llama3Scaling(8.0, 1.0, 4.0, 16), qkv_bias=True)
-HEAD = HeadConfig(
+MODEL = Llama(32, 16, 24, 1, 2, 1, 8, 64, rope_scaling=BandScaling(8.0, 1.0, 4.0, 16), qkv_bias=True)
+HEAD = DraftNetConfig(
     **vars(replace(MODEL, rope_scaling=YarnScaling(2.0, 32, 1.1))),
     method="dflash",
     taps=(0, 1),
@@ -36,7 +38,7 @@ def weights_for(config):
     rng = np.random.default_rng(0)
     return {
         name: np.arange(*shape) * 3 if name == "token_ids" else rng.standard_normal(shape).astype(jnp.bfloat16)
-        for name, shape in config.weight_shapes().items()
+        for name, shape in shapes_of(config.weights()).items()
     }
 
 
@@ -91,7 +93,7 @@ def test_the_folder_survives_git(saved, tmp_path):
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, copy)
     shutil.rmtree(saved)
-    assert load_native_weights(tmp_path / "clone", MODEL, "float32").keys() == MODEL.weight_shapes().keys()
+    assert load_native_weights(tmp_path / "clone", MODEL, "float32").keys() == shapes_of(MODEL.weights()).keys()
 
 
 def test_a_converted_model_gives_the_same_tokens(tiny_model, tmp_path):

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxspec.loading.files import list_tensors
-from jaxspec.loading.pickled import list_pickled_tensors
+from jaxspec.loading.files.pickled import list_pickled_tensors
+from jaxspec.loading.files.readers import list_tensors
 from tests.drafters.layouts import View, pickle_of, write_torch_zip
 
 FIXTURES = Path(__file__).parent / "fixtures"  # from tests/drafters/record_heads.py

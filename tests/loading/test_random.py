@@ -3,9 +3,10 @@ import numpy as np
 import pytest
 
 from jaxspec.loading.random import random_weights
-from jaxspec.models.config import ModelConfig
+from jaxspec.models.llama import Llama
+from jaxspec.specs.weights import shapes_of
 
-CONFIG = ModelConfig(
+CONFIG = Llama(
     vocab_size=64,
     hidden_size=64,
     intermediate_size=128,
@@ -20,7 +21,7 @@ CONFIG = ModelConfig(
 
 def test_matrices_keep_variance_norms_are_one_and_biases_zero():
     weights = random_weights(CONFIG, jnp.bfloat16, seed=0)
-    assert {name: weight.shape for name, weight in weights.items()} == CONFIG.weight_shapes()
+    assert {name: weight.shape for name, weight in weights.items()} == shapes_of(CONFIG.weights())
     for name, weight in weights.items():
         assert weight.dtype == jnp.bfloat16
         values = np.asarray(weight).astype(np.float32)

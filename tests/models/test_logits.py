@@ -11,8 +11,8 @@ import pytest
 
 from jaxspec.loading.checkpoint import load_weights, open_checkpoint
 from jaxspec.loading.random import random_weights
-from jaxspec.models.rope import rotation_at
-from jaxspec.models.transformer import Transformer, empty_cache
+from jaxspec.specs.caches import CacheSizes, arrays_of
+from jaxspec.specs.token_batch import TokenBatch
 from jaxspec_kernels.attention import Segments
 
 pytestmark = pytest.mark.installed
@@ -26,12 +26,13 @@ PAGE_SIZE = 16
 @partial(jax.jit, static_argnames="config")
 def logits_of(config, weights, tokens):
     num_pages = len(tokens) // PAGE_SIZE
-    model = Transformer(config, weights, kernels="xla")
-    cache = empty_cache(config, num_pages, PAGE_SIZE, weights["embed.weight"].dtype)
+    caches = CacheSizes(1, num_pages, PAGE_SIZE, weights["embed.weight"].dtype).zeros(
+        arrays_of(config.caches(), PAGE_SIZE)
+    )
     segments = Segments(jnp.arange(num_pages)[None], jnp.array([0]), jnp.array([0]), jnp.array([len(tokens)]))
     with jax.default_matmul_precision("highest"):
-        hidden, _ = model(tokens[None], cache, segments)
-        return model.logits(hidden)[0]
+        hidden = config.forward(weights, caches, TokenBatch(tokens[None], segments), "xla").hidden
+        return config.logits(weights, hidden, "xla")[0]
 
 
 def relative_error(name, dtype=jnp.float32, **changes):
@@ -60,10 +61,7 @@ def test_ignoring_the_rope_scaling_would_fail(name):
 def test_the_recorded_positions_feel_the_scaling(name):
     config = open_checkpoint(FIXTURES / name).config
     positions = jnp.arange(48)[None]
-    scaled, plain = (
-        rotation_at(positions, config),
-        rotation_at(positions, dataclasses.replace(config, rope_scaling=None)),
-    )
+    scaled, plain = config.rotation(positions), dataclasses.replace(config, rope_scaling=None).rotation(positions)
     assert np.abs(np.asarray(scaled.sin) - np.asarray(plain.sin)).max() > 0.5
 
 

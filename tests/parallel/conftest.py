@@ -10,8 +10,9 @@ import pytest
 def simulate_devices():
     import jax
 
-    import tests.conftest  # noqa: F401  (so that shape annotations are checked here too)
+    from tests.conftest import share_traced_programs  # importing it also turns on the checks of shape annotations
 
+    share_traced_programs()
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 4)
     jax.config.update("jax_disable_most_optimizations", True)

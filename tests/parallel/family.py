@@ -5,18 +5,19 @@ from dataclasses import replace
 import numpy as np
 
 from jaxspec import LLM
-from jaxspec.loading.native import save_native
-from jaxspec.models.config import ModelConfig
-from jaxspec.models.head_config import HeadConfig
+from jaxspec.loading.native.checkpoint import save_native
+from jaxspec.models.draft_config import DraftNetConfig
+from jaxspec.models.llama import Llama
+from jaxspec.specs.weights import shapes_of
 from tests.drafters.layouts import random_tensors
 from tests.engine.harness import engine_of
 
 EXTRAS = {"qk_norm": True, "qkv_bias": True, "out_bias": True, "mlp_bias": True}
-TARGET = ModelConfig(256, 64, 256, num_layers=2, num_heads=8, num_kv_heads=4, head_dim=64, max_positions=256, **EXTRAS)
+TARGET = Llama(256, 64, 256, num_layers=2, num_heads=8, num_kv_heads=4, head_dim=64, max_positions=256, **EXTRAS)
 
 
 def head(method, **options):
-    return HeadConfig(**vars(TARGET), method=method, target_hidden_size=TARGET.hidden_size, **options)
+    return DraftNetConfig(**vars(TARGET), method=method, target_hidden_size=TARGET.hidden_size, **options)
 
 
 CONFIGS = {
@@ -40,7 +41,7 @@ def runner_of(model, shards, drafter=None, **options):
 
 def write_family(folder):
     for seed, (name, config) in enumerate(CONFIGS.items()):
-        weights = random_tensors(config.weight_shapes(), seed)
+        weights = random_tensors(shapes_of(config.weights()), seed)
         weights |= {name: x - np.float32(1) for name, x in weights.items() if name.endswith(".bias")}
         save_native(folder / name, config, weights)
     return folder

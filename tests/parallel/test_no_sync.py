@@ -7,7 +7,7 @@ import pytest
 from jax.extend.core import jaxprs_in_params
 from numpy.testing import assert_equal
 
-from jaxspec.engine.programs import Shape
+from jaxspec.engine.device.programs import Shape
 from tests.parallel.family import runner_of
 from tests.step.test_no_sync import check_no_sync, primitives
 
@@ -81,7 +81,7 @@ def test_a_compiled_step_knows_its_loop_counts_and_gathers_only_logits(family):
     assert_equal({"known_trip_count" in line for line in text.splitlines() if " while(" in line}, {True})
     gathered = re.findall(r"= (\w+)\[[\d,]*\]\S* all-gather\(", text)
     assert_equal(gathered, ["f32"] * 3)  # the first draft, the loop, and the target
-    assert runner.programs[shape].memory_analysis().alias_size_in_bytes >= runner.state.cache[0].nbytes
+    assert runner.programs[shape].memory_analysis().alias_size_in_bytes >= runner.state.caches[0].nbytes
 
 
 @pytest.mark.slow

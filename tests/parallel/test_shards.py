@@ -11,10 +11,12 @@ import pytest
 from numpy.testing import assert_equal
 
 from jaxspec.config import EngineConfig
-from jaxspec.engine.devices import choose_mesh
-from jaxspec.engine.memory import GIB, plan_limits
+from jaxspec.engine.device.memory import GIB, DrafterMemory, plan_limits
+from jaxspec.engine.device.sharding import choose_mesh
 from jaxspec.loading.placement import Placement
-from jaxspec.models.config import ModelConfig
+from jaxspec.models.llama import Llama
+from jaxspec.specs.caches import arrays_of
+from jaxspec.specs.weights import shapes_of
 from tests.drafters.layouts import random_tensors
 from tests.parallel.family import TARGET, runner_of
 
@@ -30,7 +32,7 @@ def pieces(array):
 )
 def test_no_device_holds_a_whole_projection_or_cache(family, drafter, draft_shards, expected):
     runner = runner_of(family / "target", 4, {"model": family / drafter, "draft_tensor_parallel_size": draft_shards})
-    models = [(runner.models.target, runner.state.cache, 4), (runner.models.drafter, runner.state.drafter, expected)]
+    models = [(runner.weights.target, runner.state.caches, 4), (runner.weights.drafter, runner.state.drafter, expected)]
     for weights, state, shards in models:
         arrays = [x for name, x in weights.items() if x.ndim == 2 and name.startswith(("layers.", "head."))]
         arrays += [x for x in jax.tree.leaves(state) if x.ndim == 5]
@@ -40,34 +42,39 @@ def test_no_device_holds_a_whole_projection_or_cache(family, drafter, draft_shar
 @pytest.mark.parametrize("fp8", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_the_planned_size_is_what_a_device_holds(fp8):
     config, placement = replace(TARGET, tie_embeddings=True), Placement(fp8, choose_mesh(4, TARGET))
-    placed = [placement.place(config, *item) for item in random_tensors(config.weight_shapes()).items()]
-    assert_equal(placement.size(config, 4), sum(x.addressable_shards[3].data.nbytes for x in jax.tree.leaves(placed)))
+    placed = [placement.place(spec, np.ones(spec.shape, np.float32)) for spec in config.weights()]
+    assert_equal(
+        placement.size(config.weights(), "float32"),
+        sum(x.addressable_shards[3].data.nbytes for x in jax.tree.leaves(placed)),
+    )
 
 
 def test_fp8_rounds_a_split_row_as_it_does_a_whole_one():
     name = "layers.0.mlp.down.weight"
-    weight = random_tensors(TARGET.weight_shapes())[name]
-    split, whole = (Placement(True, choose_mesh(n, TARGET)).place(TARGET, name, weight) for n in (4, 1))
+    weight = random_tensors(shapes_of(TARGET.weights()))[name]
+    (spec,) = (spec for spec in TARGET.weights() if spec.name == name)
+    split, whole = (Placement(True, choose_mesh(n, TARGET)).place(spec, weight) for n in (4, 1))
     assert_equal(pieces(split[name]), 4)
     assert_equal(*jax.tree.map(lambda x: np.asarray(x).tobytes(), (split, whole)))
 
 
 def test_the_pool_is_sized_by_the_fullest_device():
-    large = ModelConfig(128256, 8192, 28672, 80, num_heads=64, num_kv_heads=8, head_dim=128, max_positions=8192)
+    large = Llama(128256, 8192, 28672, 80, num_heads=64, num_kv_heads=8, head_dim=128, max_positions=8192)
 
     def pages(shards, free_gib, draft=None, splits=True):
         placement = Placement(mesh=choose_mesh(shards, large))
-        with mock.patch("jaxspec.engine.memory.available_bytes", lambda device, _: free_gib[device.id] * GIB):
+        with mock.patch("jaxspec.engine.device.memory.available_bytes", lambda device, _: free_gib[device.id] * GIB):
             return plan_limits(
                 EngineConfig(model="any", tensor_parallel_size=shards),
-                [large, draft] if draft else [large],
+                large,
                 "bfloat16",
                 max_depth=0,
                 adapts_depth=False,
                 uses_xla_attention=False,
                 device=SimpleNamespace(platform="gpu", id=0),
                 placement=placement,
-                draft_placement=replace(placement, splits=splits),
+                drafter=draft
+                and DrafterMemory(draft.weights(), arrays_of(draft.caches(), 64), replace(placement, splits=splits)),
             ).num_pages
 
     # A quarter of the weights, with the whole embedding, is 34.3 GiB. A page has two KV heads on each device.

@@ -3,10 +3,10 @@
 import jax
 import jax.numpy as jnp
 
-from jaxspec.engine import plans
-from jaxspec.engine.batches import Lease
-from jaxspec.engine.limits import Limits
+from jaxspec.engine.device import plans
 from jaxspec.engine.request import Request
+from jaxspec.engine.scheduling.batches import Lease
+from jaxspec.engine.scheduling.limits import Limits
 from jaxspec.sampling.rows import Rows
 from jaxspec.step.admit import admit
 

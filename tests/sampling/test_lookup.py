@@ -36,7 +36,7 @@ def test_lookup_continues_the_latest_occurrence_of_the_longest_suffix(shortest, 
     texts = [text[: 1 + row // 10] for row, text in enumerate(whole)]
     slots = make_slots([make_request(text[:3], text[3:], SamplingParams()) for text in texts], vocab=4, length=24)
     drafter = NgramLookup(shortest, longest)
-    state = drafter.initial_state(len(texts), 0, 0, "float32")
+    state = jnp.zeros(len(texts), jnp.int32)
     drafts, _ = propose(drafter, state, slots._replace(tokens=np.array(whole, np.int32)))  # leftovers past each end
     assert drafts.tolist() == [stated(text, shortest, longest) for text in texts]
 
@@ -46,7 +46,7 @@ def count_rounds(output, prediction, state=None):
     drafter, text = NgramLookup(2, 4), [0, *output.encode()]
     request = make_request(text[:1], text[1:], SamplingParams(), prediction=list(prediction.encode()))
     slots = make_slots([request], vocab=256, length=1024)
-    state = drafter.initial_state(1, 0, 0, "float32") if state is None else state
+    state = jnp.zeros(1, jnp.int32) if state is None else state
     length, rounds = 2, 0
     while length < len(text):
         drafts, state = propose(drafter, state, slots._replace(lengths=np.array([length], np.int32)))

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxspec import SamplingParams
-from jaxspec.engine.launching import OVERLAPPED
+from jaxspec.engine.device.launching import OVERLAPPED
 from jaxspec.sampling import sampler
 from jaxspec.sampling.chunks import CHUNK
 from jaxspec.sampling.shortlist import best_in_nucleus

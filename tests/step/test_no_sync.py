@@ -16,19 +16,20 @@ from jaxspec.drafters.block import BlockDrafter
 from jaxspec.drafters.draft_model import DraftModel
 from jaxspec.drafters.eagle import Eagle
 from jaxspec.drafters.ngram import NgramLookup
-from jaxspec.engine import programs
-from jaxspec.engine.limits import Limits
-from jaxspec.engine.programs import Shape
-from jaxspec.engine.runner import Runner
-from jaxspec.models.config import ModelConfig
-from jaxspec.models.head_config import HeadConfig
-from jaxspec.models.heads import with_borrowed
+from jaxspec.engine.device import programs
+from jaxspec.engine.device.programs import Shape
+from jaxspec.engine.device.runner import Runner
+from jaxspec.engine.scheduling.limits import Limits
+from jaxspec.models.draft_config import DraftNetConfig
+from jaxspec.models.draft_nets import with_borrowed
+from jaxspec.models.llama import Llama
 from jaxspec.sampling.verifiers import RejectionVerifier, Verifier
+from jaxspec.specs.weights import shapes_of
 from jaxspec.step.decode import decode
-from jaxspec.step.state import Models, Setup
+from jaxspec.step.state import EngineWeights, StepConfig
 from tests.tiny import FAMILY
 
-CONFIG = ModelConfig(300, 64, 64, num_layers=2, num_heads=4, num_kv_heads=2, head_dim=64, max_positions=256)
+CONFIG = Llama(300, 64, 64, num_layers=2, num_heads=4, num_kv_heads=2, head_dim=64, max_positions=256)
 LIMITS = Limits(max_model_len=256, num_slots=4, max_prefill_tokens=32, page_size=64, num_pages=512)
 PROGRAMS = {
     "plain": (None, Verifier(), Shape("decode", 4, 4, depth=0)),
@@ -46,21 +47,23 @@ PROGRAMS = {
 
 def make_runner(method, verifier, kernels, dtype=jnp.bfloat16):
     def weights(config):
-        return {name: jax.device_put(np.zeros(shape, dtype)) for name, shape in config.weight_shapes().items()}
+        return {name: jax.device_put(np.zeros(shape, dtype)) for name, shape in shapes_of(config.weights()).items()}
 
     def head(method, **options):
-        return HeadConfig(**vars(CONFIG), method=method, taps=(0, 1), target_hidden_size=64, block_size=4, **options)
+        return DraftNetConfig(
+            **vars(CONFIG), method=method, taps=(0, 1), target_hidden_size=64, block_size=4, **options
+        )
 
     drafter = {
         None: None,
         "ngram": NgramLookup(2, 4),
         "draft_model": DraftModel(CONFIG, kernels, 300),
         "eagle3": Eagle(head("eagle3"), kernels),
-        "dflash": BlockDrafter(head("dflash"), kernels, packs=True),
+        "dflash": BlockDrafter(head("dflash"), kernels, packs_accepted_tokens=True),
         "dspark": BlockDrafter(head("dspark", markov_rank=8, sample_from_anchor=True), kernels),
     }[method]
-    models = Models(weights(CONFIG), with_borrowed(weights(getattr(drafter, "config", CONFIG)), weights(CONFIG)))
-    return Runner(Setup(CONFIG, drafter, verifier, kernels, 64), models, LIMITS, dtype)
+    models = EngineWeights(weights(CONFIG), with_borrowed(weights(getattr(drafter, "config", CONFIG)), weights(CONFIG)))
+    return Runner(StepConfig(CONFIG, drafter, verifier, kernels, 64), models, LIMITS, dtype)
 
 
 def primitives(jaxpr):
@@ -78,7 +81,7 @@ def check_no_sync(traced, state):
     assert not [name for name in names if "callback" in name or "debug" in name], "a host callback"
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("stablehlo.while") <= names.count("scan"), "a loop that only lowering adds"
-    pools = [x for x in jax.tree.leaves((state.cache, state.drafter)) if x.ndim == 5]
+    pools = [x for x in jax.tree.leaves((state.caches, state.drafter)) if x.ndim == 5]
     aliased = re.findall(rf"tensor<{'x'.join(map(str, pools[0].shape))}xbf16> {{[^%]*tf.aliasing_output", text)
     assert len(aliased) == len(pools), "a cache that is not aliased"
     return text
@@ -111,18 +114,18 @@ def test_the_check_fails_on_a_flawed_step(flaw, donate, complaint):
 
     @functools.partial(jax.jit, donate_argnums=donate)
     def step(models, state, plan):
-        state, emitted = decode(runner.setup, 3, models, state, plan.open())
+        state, emitted = decode(runner.config, 3, models, state, plan.unpack())
         return state, emitted, flaw(state.slots.lengths)
 
     with pytest.raises(AssertionError, match=complaint):
-        check_no_sync(step.trace(runner.models, runner.state, runner.programs.empty_plan(shape)), runner.state)
+        check_no_sync(step.trace(runner.weights, runner.state, runner.programs.empty_plan(shape)), runner.state)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_compiled_step_has_no_temporary_the_size_of_a_pool(dtype):
     method, verifier, shape = PROGRAMS["draft model"]
     runner = make_runner(method, verifier, "xla", dtype)
-    memory, pool = runner.programs[shape].memory_analysis(), runner.state.cache[0].nbytes
+    memory, pool = runner.programs[shape].memory_analysis(), runner.state.caches[0].nbytes
     assert memory.alias_size_in_bytes >= 4 * pool
     assert memory.temp_size_in_bytes < pool / 2
 
@@ -131,7 +134,7 @@ def test_the_compiled_step_has_no_temporary_the_size_of_a_pool(dtype):
 @pytest.mark.parametrize(("drafter", "method", "overlaps"), [("draft", "standard", False), ("eagle3", "coupled", True)])
 def test_a_call_returns_before_its_work_ends(drafter, method, overlaps, monkeypatch):
     """Each program is queued behind a long computation. One that synced could not return before that ends."""
-    monkeypatch.setattr(programs, "overlap_pays", lambda setup, tokens: overlaps)
+    monkeypatch.setattr(programs, "overlap_pays", lambda config, tokens: overlaps)
     speculative = {"model": FAMILY / drafter, "num_speculative_tokens": 3, "rejection_sample_method": method}
     options = {"max_num_seqs": 2}
     every_option = {"top_k": 40, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.1, "logit_bias": {5: 1.0}}

@@ -1,6 +1,7 @@
 """The whole model on the Pallas path, against XLA in float32."""
 
 import functools
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -10,20 +11,20 @@ import pytest
 from jaxspec import LLM, SamplingParams
 from jaxspec.bench.models import engine_of
 from jaxspec.loading.random import random_weights
-from jaxspec.models.config import ModelConfig
-from jaxspec.models.transformer import Transformer, empty_cache
+from jaxspec.models.llama import Llama
+from jaxspec.specs.caches import CacheSizes, arrays_of
+from jaxspec.specs.token_batch import TokenBatch
 from jaxspec_kernels.attention import Segments
 
-TINY = ModelConfig(200, 64, 64, num_layers=1, num_heads=2, num_kv_heads=1, head_dim=64, max_positions=256)
-LLAMA_8B_LAYERS = ModelConfig(32000, 4096, 14336, 4, num_heads=32, num_kv_heads=8, head_dim=128, max_positions=2048)
-LLAMA_1B_LAYERS = ModelConfig(32000, 2048, 8192, 4, num_heads=32, num_kv_heads=8, head_dim=64, max_positions=2048)
+TINY = Llama(200, 64, 64, num_layers=1, num_heads=2, num_kv_heads=1, head_dim=64, max_positions=256)
+LLAMA_8B_LAYERS = Llama(32000, 4096, 14336, 4, num_heads=32, num_kv_heads=8, head_dim=128, max_positions=2048)
+LLAMA_1B_LAYERS = Llama(32000, 2048, 8192, 4, num_heads=32, num_kv_heads=8, head_dim=64, max_positions=2048)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), compiler_options={"xla_gpu_autotune_level": 0})
 def forward(config, kernels, weights, cache, tokens, segments):
-    model = Transformer(config, weights, kernels)
-    hidden, cache = model(tokens, cache, segments)
-    return model.logits(hidden), cache
+    result = config.forward(weights, cache, TokenBatch(tokens, segments), kernels)
+    return config.logits(weights, result.hidden, kernels), result.caches
 
 
 def forced_logits(config, kernels, weights, lengths, rounds):
@@ -31,7 +32,10 @@ def forced_logits(config, kernels, weights, lengths, rounds):
     rng, rows = np.random.default_rng(0), len(lengths)
     text = rng.integers(config.vocab_size, size=(rows, config.max_positions))
     table = jnp.asarray(rng.permutation(rows * config.max_positions // 64).reshape(rows, -1))
-    cache, kept = empty_cache(config, table.size, 64, weights["norm.weight"].dtype), []
+    cache, kept = (
+        CacheSizes(rows, table.size, 64, weights["norm.weight"].dtype).zeros(arrays_of(config.caches(), 64)),
+        [],
+    )
 
     def run(cache, spans, width, right):
         row, start, count = np.array(spans).T
@@ -64,6 +68,16 @@ def test_interpreted_logits_match_float32():
     check_against_float32(TINY, "interpret", np.array([19]), rounds=2)
 
 
+def test_projection_kernels_work_beside_xla_attention():
+    check_against_float32(replace(TINY, head_dim=32, num_heads=2, num_kv_heads=2), "interpret", np.array([5]), rounds=1)
+
+
+@pytest.mark.gpu
+def test_logits_match_float32_at_a_head_size_without_an_attention_kernel():
+    config = replace(LLAMA_1B_LAYERS, num_layers=2, num_heads=8, num_kv_heads=2, head_dim=256)
+    check_against_float32(config, "pallas", np.array([1, 60, 127]), rounds=4)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("config", [LLAMA_8B_LAYERS, LLAMA_1B_LAYERS], ids=["8b", "1b"])
 def test_logits_match_float32(config):
@@ -78,7 +92,7 @@ def test_generate_follows_the_float32_model(tiny_model, drafter):
     prompts = ["a", "abc " * 15, "The quick brown fox. " * 7]
     speculative = model and {"model": model, "num_speculative_tokens": 3}
     with LLM(tiny_model, speculative_config=speculative, max_num_seqs=3) as llm:
-        assert engine_of(llm).runner.setup.kernels == "pallas"
+        assert engine_of(llm).runner.config.kernels == "pallas"
         outputs = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=80, ignore_eos=True))
     with LLM(tiny_model, dtype="float32", kernels="xla", max_num_seqs=3) as exact:
         whole = [{"prompt_token_ids": out.prompt_token_ids + out.outputs[0].token_ids} for out in outputs]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tokenizers
 
-from jaxspec.loading.hub import fetch_folder
+from jaxspec.loading.files.hub import fetch_folder
 from jaxspec.text.detokenizer import decode_completion
 from jaxspec.text.tokenizer import Tokenizer
 from tests.sampling.engines import generate, make_llm, tokens

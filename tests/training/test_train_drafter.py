@@ -7,7 +7,7 @@ import pytest
 
 from jaxspec import LLM, SamplingParams
 from jaxspec.cli import main
-from jaxspec.loading.native import load_native_weights, read_native
+from jaxspec.loading.native.checkpoint import load_native_weights, read_native
 
 
 def weights_of(folder):

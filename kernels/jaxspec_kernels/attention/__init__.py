@@ -1,14 +1,25 @@
 """Attention of ragged queries over a paged cache."""
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxspec_kernels import Kernels
 from jaxspec_kernels.attention import reference
-from jaxspec_kernels.attention.pages import KVPages, Segments, empty_pages, write_pages
+from jaxspec_kernels.attention.pages import KVPages, Segments, write_pages
 
-__all__ = ["KVPages", "Segments", "empty_pages", "paged_attention", "write_pages"]
+__all__ = ["KVPages", "Segments", "paged_attention", "why_unsupported", "write_pages"]
 
-INVARIANT_SPLITS = 4  # enough for a lone request, and not too many for a crowd
+# Batch invariance needs a fixed number of context splits. Four is a compromise between small and large batches.
+INVARIANT_SPLITS = 4
+
+
+def why_unsupported(head_dim: int, page_size: int) -> str | None:
+    """Why the kernel cannot attend at these sizes, or None if it can."""
+    if head_dim not in (64, 128):
+        return f"the attention kernel needs a head size of 64 or 128, not {head_dim}"
+    if page_size not in (16, 32) and page_size % 64:
+        return f"the attention kernel needs a block_size of 16, 32 or a multiple of 64, not {page_size}"
+    return None
 
 
 def paged_attention(
@@ -27,8 +38,11 @@ def paged_attention(
 
     Whatever else the pages hold, NaN included, has no effect. The output for padding is finite and meaningless.
     """
-    if kernels == "xla":
-        return reference.paged_attention(q, pages, segments, width, causal=causal)
+    *_, page_size, head_dim = pages.shape
+    if kernels == "xla" or why_unsupported(head_dim, page_size):
+        count = len(segments.rows) * width
+        attended = reference.paged_attention(q[:count], pages, segments, width, causal=causal)
+        return jnp.pad(attended, [(0, len(q) - count), (0, 0), (0, 0)])
     from jaxspec_kernels.attention import hopper  # needs a newer JAX than the reference does
 
     splits, interpret = None if kernels == "pallas" else INVARIANT_SPLITS, kernels == "interpret"

@@ -23,7 +23,7 @@ from jaxtyping import Array, Float
 from jaxspec_kernels import mosaic
 from jaxspec_kernels.attention.join import LANES, join_splits
 from jaxspec_kernels.attention.pages import KVPages, Segments
-from jaxspec_kernels.mosaic import NARROWEST, ROWS, Ref, broadcast_columns
+from jaxspec_kernels.mosaic import MIN_COLUMNS, ROWS, Ref, broadcast_columns
 from jaxspec_kernels.mosaic.copies import copy_evict_first
 from jaxspec_kernels.mosaic.rows import load_rows, store_rows
 
@@ -53,7 +53,7 @@ def paged_attention(
 
     def attend_block(q_ref: Ref, pages_ref: Ref, segments: Segments, *out_refs: Ref) -> None:
         segment, head, split = map(lax.axis_index, ("segment", "head", "split"))
-        row = lax.axis_index("rows") * ROWS + mosaic.iota(NARROWEST, 0)
+        row = lax.axis_index("rows") * ROWS + mosaic.iota(MIN_COLUMNS, 0)
         token = lax.div(row, group)
         # This is each row's index in `q_ref`, whose shape is [tokens * heads, dim].
         query = (segment * width + token) * heads + head * group + row - token * group
@@ -82,7 +82,7 @@ def paged_attention(
         return launch((dim, q.dtype), tokens=len(q))[0].reshape(q.shape)
     # The join takes `LANES` values at a time. A head has 64 or 128, so one more token always completes its last block.
     padded_tokens = len(q) + (q.size % LANES > 0)
-    outputs, log_totals = launch((dim, jnp.float32), (NARROWEST, jnp.float32), tokens=padded_tokens)
+    outputs, log_totals = launch((dim, jnp.float32), (MIN_COLUMNS, jnp.float32), tokens=padded_tokens)
     return join_splits(outputs, log_totals, q.dtype, interpret).reshape(-1, heads, dim)[: len(q)]
 
 
@@ -166,7 +166,7 @@ def _attend_split(
     # Avoid dividing by zero in rows that saw no key. In all other rows, the highest score alone contributes 1.
     total = jnp.maximum(total, 1.0)
     out /= broadcast_columns(total, dim)
-    return out, broadcast_columns(max_score + jnp.log(total) * math.log2(math.e), NARROWEST)
+    return out, broadcast_columns(max_score + jnp.log(total) * math.log2(math.e), MIN_COLUMNS)
 
 
 def _constant_per_row(value: float) -> Array:

@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 KVPages = Float[Array, "pages kv_heads 2 page_size dim"]  # keys, then values
@@ -26,7 +25,7 @@ class Segments(NamedTuple):
     def is_real(self, width: int) -> Bool[Array, "segments width"]:
         return jnp.arange(width) < self.counts[:, None]
 
-    def places(self, width: int, pages: KVPages) -> Int[Array, "segments width"]:
+    def write_indices(self, width: int, pages: KVPages) -> Int[Array, "segments width"]:
         """Where each token's first key goes, among all the vectors of the pool. For padding, past the last."""
         num_pages, kv_heads, _, page_size, _ = pages.shape
         index, offset = jnp.divmod(self.positions(width), page_size)
@@ -34,19 +33,15 @@ class Segments(NamedTuple):
         return jnp.where(self.is_real(width), page, num_pages) * (2 * kv_heads * page_size) + offset
 
 
-def empty_pages(num_pages: int, kv_heads: int, page_size: int, dim: int, dtype: DTypeLike) -> KVPages:
-    return jnp.zeros((num_pages, kv_heads, 2, page_size, dim), dtype)
-
-
 def write_pages(
     pages: KVPages,
     k: Float[Array, "*tokens kv_heads dim"],
     v: Float[Array, "*tokens kv_heads dim"],
-    places: Int[Array, "*tokens"],
+    write_indices: Int[Array, "*tokens"],
 ) -> KVPages:
     """Stores the real tokens' keys and values; in place when `pages` is donated."""
     _, kv_heads, _, page_size, dim = pages.shape
     # Scattering whole rows of a matrix keeps XLA from transposing the pool to suit the scatter.
-    rows = places.reshape(-1, 1) + page_size * jnp.arange(2 * kv_heads)
+    rows = write_indices.reshape(-1, 1) + page_size * jnp.arange(2 * kv_heads)
     updates = jnp.stack([k, v], axis=-2).reshape(-1, dim)
     return pages.reshape(-1, dim).at[rows.reshape(-1)].set(updates, mode="drop").reshape(pages.shape)

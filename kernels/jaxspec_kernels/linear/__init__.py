@@ -10,7 +10,7 @@ from jaxspec_kernels import Kernels
 from jaxspec_kernels.linear import reference
 from jaxspec_kernels.linear.operands import Norm, Projection
 
-__all__ = ["Norm", "Projection", "as_tokens", "can_stream", "linear", "streams", "wants_kernels"]
+__all__ = ["Norm", "Projection", "as_tokens", "linear", "uses_kernel", "wants_kernels", "why_unsupported"]
 
 MAX_STREAMED_TOKENS = 128  # past this, XLA's matmul is faster
 
@@ -31,7 +31,7 @@ def linear(
     The first `skip` outputs are left out; slicing the weight instead would copy it.
     """
     dtype, count = jnp.dtype(dtype or x.dtype), math.prod(x.shape[:-1])
-    if not streams(count, projection, kernels):
+    if not uses_kernel(count, projection, kernels):
         return reference.linear(x, projection, norm, residual, gated=gated, dtype=dtype, skip=skip)
     from jaxspec_kernels.linear import hopper  # needs a newer JAX than the reference does
 
@@ -43,18 +43,22 @@ def linear(
     return y.reshape(*x.shape[:-1], -1)
 
 
-def streams(tokens: int, projection: Projection, kernels: Kernels) -> bool:
+def uses_kernel(tokens: int, projection: Projection, kernels: Kernels) -> bool:
     """Whether a kernel computes this projection."""
-    return wants_kernels(tokens, kernels) and can_stream(projection.weight.shape, is_fp8=projection.scale is not None)
+    is_fp8 = projection.scale is not None
+    return wants_kernels(tokens, kernels) and not why_unsupported(projection.weight.shape, is_fp8=is_fp8)
 
 
 def wants_kernels(tokens: int, kernels: Kernels) -> bool:
     return tokens <= MAX_STREAMED_TOKENS if kernels == "pallas" else kernels != "xla"
 
 
-def can_stream(shape: tuple[int, ...], is_fp8: bool) -> bool:
-    outputs, inputs = shape
-    return outputs % 64 == 0 and inputs % 128 == 0 if is_fp8 else outputs % 32 == 0 and inputs % 64 == 0
+def why_unsupported(shape: tuple[int, ...], is_fp8: bool) -> str | None:
+    """Why the kernel cannot multiply by a weight of this shape, or None if it can."""
+    rows, columns = (64, 128) if is_fp8 else (32, 64)
+    if shape[0] % rows or shape[1] % columns:
+        return f"the projection kernel needs weights in whole blocks of {rows} x {columns}, not of shape {shape}"
+    return None
 
 
 def as_tokens(x: Array, token_axes: int, kernels: Kernels, padding: int = 0) -> Array:

@@ -30,7 +30,7 @@ from jaxspec_kernels.linear.fp8 import INPUTS_PER_WIDENING, to_token_rows
 from jaxspec_kernels.linear.norm import apply_gain, divide_by_rms, zero_squares
 from jaxspec_kernels.linear.operands import Norm, Projection
 from jaxspec_kernels.linear.tiling import Tiling
-from jaxspec_kernels.mosaic import NARROWEST, ROWS, Ref
+from jaxspec_kernels.mosaic import MIN_COLUMNS, ROWS, Ref
 from jaxspec_kernels.mosaic.copies import copy_evict_first
 from jaxspec_kernels.mosaic.fp8 import widen
 from jaxspec_kernels.mosaic.rows import RowNumbers
@@ -41,7 +41,7 @@ def block_tokens(tiling: Tiling) -> RowNumbers:
 
     Unused rows get an index past the last token, so that `store_rows` skips them.
     """
-    row = mosaic.iota(NARROWEST, 0)
+    row = mosaic.iota(MIN_COLUMNS, 0)
     return row + jnp.where(row < tiling.tokens, lax.axis_index("tokens"), lax.axis_size("tokens")) * tiling.tokens
 
 

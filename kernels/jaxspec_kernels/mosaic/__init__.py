@@ -34,7 +34,7 @@ from jaxtyping import Array
 Ref = Any  # A Pallas reference to an array in global or shared memory, or to a barrier.
 Product = tuple[Array | Ref, Ref]  # The left and right operands of one wgmma.
 ROWS = 64  # The number of rows that one wgmma computes, and so the height of a matrix in registers.
-NARROWEST = 8  # The smallest number of columns that a matrix in registers can have.
+MIN_COLUMNS = 8  # The smallest number of columns that a matrix in registers can have.
 
 
 def lowered_once(function: Callable) -> Callable:

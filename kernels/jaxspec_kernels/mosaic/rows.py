@@ -16,7 +16,7 @@ from jaxlib.mlir.dialects import arith, vector
 from jaxtyping import Array, Int
 
 from jaxspec_kernels import mosaic
-from jaxspec_kernels.mosaic import NARROWEST, ROWS, Ref
+from jaxspec_kernels.mosaic import MIN_COLUMNS, ROWS, Ref
 
 # For each row of a matrix, a row of the array in memory. The number is repeated in eight columns, so that it has a
 # matrix's layout and each thread holds the numbers of its own rows.
@@ -42,7 +42,7 @@ def load_rows(ref: Ref, rows: RowNumbers, first: Any, columns: int, interpret: b
             matrix.registers.flat[register] = vector.load(ir.VectorType.get((2,), element), memref, indices)
         return matrix
 
-    return gather(ref, rows, mosaic.iota(NARROWEST, 1) + first)
+    return gather(ref, rows, mosaic.iota(MIN_COLUMNS, 1) + first)
 
 
 def store_rows(ref: Ref, rows: RowNumbers, first: Any, matrix: Array, interpret: bool) -> None:
@@ -59,7 +59,7 @@ def store_rows(ref: Ref, rows: RowNumbers, first: Any, matrix: Array, interpret:
             with mgpu.when(arith.cmpi(arith.CmpIPredicate.ult, row, mgpu.c(ref.shape[0], row.type))):
                 vector.store(matrix.registers.flat[register], memref, [row, column])
 
-    scatter(ref, rows, mosaic.iota(NARROWEST, 1) + first, matrix)
+    scatter(ref, rows, mosaic.iota(MIN_COLUMNS, 1) + first, matrix)
 
 
 def _register_positions(rows: Any, first_columns: Any, columns: int) -> Iterator[tuple[int, list[Any]]]:
@@ -73,5 +73,5 @@ def _register_positions(rows: Any, first_columns: Any, columns: int) -> Iterator
     for which_row in range(2):
         pairs = rows.registers.flat[which_row], first_columns.registers.flat[which_row]
         row, first = (arith.index_cast(index, vector.extract(pair, [], [0])) for pair in pairs)
-        for group in range(columns // NARROWEST):
-            yield 2 * group + which_row, [row, arith.addi(first, mgpu.c(group * NARROWEST, index))]
+        for group in range(columns // MIN_COLUMNS):
+            yield 2 * group + which_row, [row, arith.addi(first, mgpu.c(group * MIN_COLUMNS, index))]

@@ -17,7 +17,7 @@ from jaxspec_kernels.attention import KVPages
 from jaxspec_kernels.linear import Norm, Projection
 from jaxspec_kernels.linear.stream import block_tokens, multiply
 from jaxspec_kernels.linear.tiling import choose_tiling
-from jaxspec_kernels.mosaic import NARROWEST, Ref
+from jaxspec_kernels.mosaic import MIN_COLUMNS, Ref
 from jaxspec_kernels.mosaic.rows import load_rows, store_rows
 from jaxspec_kernels.qkv.reference import Rotation
 
@@ -30,7 +30,7 @@ def project_and_write(
     head_norms: tuple[Norm, Norm] | None,
     rotation: Rotation,
     pages: KVPages,
-    places: Array,
+    write_indices: Array,
     *,
     interpret: bool,
 ) -> tuple[Array, KVPages]:
@@ -43,17 +43,17 @@ def project_and_write(
     pool = jax.new_ref(pages.reshape(-1, dim))  # The kernel writes in place. Each row is one key or one value.
 
     def project_block(
-        x_ref: Ref, projection: Projection, norm: Norm, head_norms: Any, angles: Rotation, places_ref: Ref, q_ref: Ref
+        x_ref: Ref, projection: Projection, norm: Norm, head_norms: Any, angles: Rotation, indices_ref: Ref, q_ref: Ref
     ) -> None:
         tokens, head, first = block_tokens(tiling), lax.axis_index("head"), lax.axis_index("run") * run
         is_query, is_value = head < heads, head >= heads + kv_heads
 
-        def meanwhile() -> list[Array]:
-            places = load_rows(places_ref, tokens, 0, NARROWEST, interpret)
-            return [places, *(load_rows(ref, tokens, first, run, interpret) for ref in angles)]
+        def before_loop() -> list[Array]:
+            write_indices = load_rows(indices_ref, tokens, 0, MIN_COLUMNS, interpret)
+            return [write_indices, *(load_rows(ref, tokens, first, run, interpret) for ref in angles)]
 
-        firsts = [head * dim + side * half + first for side in range(2)]
-        plain, (places, cos, sin) = multiply(x_ref, projection, norm, tiling, firsts, interpret, meanwhile)
+        run_starts = [head * dim + side * half + first for side in range(2)]
+        plain, (write_indices, cos, sin) = multiply(x_ref, projection, norm, tiling, run_starts, interpret, before_loop)
         # If attention started any earlier, its blocks would all be placed on the few multiprocessors that are idle.
         mosaic.start_next_kernel(interpret)
         a, b = plain if head_norms is None else _apply_head_norm(plain, head_norms, is_query)
@@ -65,13 +65,13 @@ def project_and_write(
 
         # A page holds two planes of `page_size` rows for each KV head: its keys, then its values.
         plane = jnp.where(is_value, 2 * (head - heads - kv_heads) + 1, 2 * (head - heads))
-        vectors = jnp.where(tokens < len(x), places + plane * page_size, pool.shape[0])
+        vectors = jnp.where(tokens < len(x), write_indices + plane * page_size, pool.shape[0])
         lax.cond(is_query, lambda: store(q_ref, tokens * heads + head), lambda: store(pool, vectors))
 
     grid = {"run": half // run, "head": heads + 2 * kv_heads, "tokens": len(x) // tiling.tokens}
     out_type = jax.ShapeDtypeStruct((len(x) * heads, dim), x.dtype)
     q = mosaic.kernel(project_block, "qkv", grid, interpret, out_type=out_type)(
-        x, projection, norm, head_norms, rotation, jnp.broadcast_to(places[:, None], (len(x), NARROWEST))
+        x, projection, norm, head_norms, rotation, jnp.broadcast_to(write_indices[:, None], (len(x), MIN_COLUMNS))
     )
     return q.reshape(len(x), heads, dim), jax.freeze(pool).reshape(pages.shape)
 

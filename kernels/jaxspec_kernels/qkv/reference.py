@@ -1,10 +1,11 @@
-"""Queries, keys and values in plain XLA."""
+"""Queries, keys and values in plain XLA, apart from the projection, which chooses its own kernel."""
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxspec_kernels import Kernels
 from jaxspec_kernels.attention import KVPages, write_pages
 from jaxspec_kernels.linear import Norm, Projection, linear
 
@@ -38,7 +39,9 @@ def project_and_write(
     head_norms: tuple[Norm, Norm] | None,
     rotation: Rotation,
     pages: KVPages,
-    places: Array,
+    write_indices: Array,
+    *,
+    kernels: Kernels,
 ) -> tuple[Array, KVPages]:
-    q, k, v = split_heads(linear(x, projection, norm=norm, kernels="xla"), pages.shape[1], head_norms, rotation)
-    return q, write_pages(pages, k, v, places)
+    q, k, v = split_heads(linear(x, projection, norm=norm, kernels=kernels), pages.shape[1], head_norms, rotation)
+    return q, write_pages(pages, k, v, write_indices)

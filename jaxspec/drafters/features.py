@@ -1,0 +1,127 @@
+"""What EAGLE and the block drafters share: a draft network that reads the target's features for every kept token."""
+
+import abc
+import functools
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from jaxspec.config import SpeculativeConfig
+from jaxspec.drafters.base import Drafter, DrafterState, Pass
+from jaxspec.drafters.needs import DrafterNeeds
+from jaxspec.layers.attention import write_indices_of
+from jaxspec.models.base import Model
+from jaxspec.models.draft_config import DraftNetConfig
+from jaxspec.models.draft_nets import with_borrowed
+from jaxspec.sampling.rows import Rows
+from jaxspec.specs.caches import Caches
+from jaxspec.specs.token_batch import Features, TokenBatch
+from jaxspec.specs.weights import Weights
+from jaxspec_kernels import Kernels
+from jaxspec_kernels.attention import Segments, paged_attention, write_pages
+
+
+@dataclass(frozen=True)
+class FeatureDrafter(Drafter):
+    config: DraftNetConfig
+    kernels: Kernels
+    packs_accepted_tokens: bool = False  # the option `disable_padded_drafter_batch`
+
+    @classmethod
+    def build(cls, options: SpeculativeConfig, config: DraftNetConfig, target: Model, kernels: Kernels) -> Drafter:
+        return cls(config, kernels, options.disable_padded_drafter_batch)
+
+    @property
+    def needs(self) -> DrafterNeeds:
+        return DrafterNeeds(
+            taps=self.config.taps,
+            has_cache=True,
+            observes_every_step=True,
+            max_depth=self.config.max_depth,
+            has_kernels_in_cond=self.packs_accepted_tokens,
+        )
+
+    @property
+    def network(self) -> DraftNetConfig:
+        return self.config
+
+    def borrow(self, own: Weights, target: Weights) -> Weights:
+        return with_borrowed(own, target)
+
+    def passes(self, depth: int) -> list[Pass]:
+        if depth == 0:
+            return []
+        config, drafting = self.config, (*self.config.layer_weights(), self.config.lm_head_weight())
+        widths = [depth + 1] if config.drafts_blocks else [1] * depth
+        return [Pass(tuple(config.fusion_weights()), (), 1), *(Pass(drafting, config.caches(), n) for n in widths)]
+
+    @abc.abstractmethod
+    def prefill(
+        self, weights: Weights, state: DrafterState, rows: Rows, segments: Segments, features: Features
+    ) -> DrafterState: ...
+
+    def observe(
+        self, weights: Weights, state: DrafterState, rows: Rows, segments: Segments, features: Features
+    ) -> DrafterState:
+        num_rows, width, _ = features.shape
+        if not self.packs_accepted_tokens or width == 1:
+            return self.prefill(weights, state, rows, segments, features)
+
+        # Leave out the rejected tokens. Each kept token becomes a segment of its own, and the device picks the
+        # smallest of a few batch sizes that holds them all.
+        ends = jnp.cumsum(segments.counts)
+
+        def packed(size: int) -> DrafterState:
+            index = jnp.arange(size)
+            row = jnp.minimum((index[:, None] >= ends).sum(axis=1), num_rows - 1)
+            offset = jnp.minimum(index - (ends - segments.counts)[row], width - 1)
+            counts = (index < ends[-1]).astype(jnp.int32)
+            singles = Segments(segments.page_table, segments.rows[row], segments.starts[row] + offset, counts)
+            return self.prefill(weights, state, rows, singles, features[row, offset, None])
+
+        sizes = sorted({num_rows * min(width, 2**i) for i in range(width.bit_length() + 1)})
+        return lax.switch((ends[-1] > jnp.array(sizes)).sum(), [functools.partial(packed, size) for size in sizes])
+
+
+class PagedAttend:
+    """A draft network's attention over its pages, for one pass. Afterwards `caches` hold the pass's keys and values.
+
+    The network takes the batch as a single row of flattened tokens, which `flatten` and `unflatten` convert.
+    """
+
+    def __init__(self, config: DraftNetConfig, caches: Caches, batch: TokenBatch, kernels: Kernels) -> None:
+        self.config, self.caches, self.batch, self.kernels = config, caches, batch, kernels
+        self.tokens, self.positions = self.flatten(batch.tokens), self.flatten(batch.positions)
+
+    def flatten(self, per_token: Array) -> Array:
+        return self.batch.flatten(per_token, self.kernels)[None]
+
+    def unflatten(self, row: Array) -> Array:
+        return self.batch.unflatten(row[0])
+
+    def __call__(self, layer: int, q: Array, k: Array, v: Array) -> Array:
+        config, segments, width, causal = (
+            self.config,
+            self.batch.segments,
+            self.batch.width,
+            not self.config.drafts_blocks,
+        )
+        pages = self.caches[layer]
+        pages = write_pages(pages, k, v, write_indices_of(self.batch, pages, self.kernels)[None])
+        self.caches = (*self.caches[:layer], pages, *self.caches[layer + 1 :])
+        if config.sliding_window and config.slides(layer):
+            # EAGLE's window includes the query's own position. A block's window ends before the block.
+            segments = _within_window(segments, width, config.sliding_window - causal, page_size=pages.shape[3])
+            causal = causal or not config.sliding_non_causal
+        return paged_attention(q[0], pages, segments, width, kernels=self.kernels, causal=causal)[None]
+
+
+def _within_window(segments: Segments, width: int, window: int, page_size: int) -> Segments:
+    """Drops the pages that begin more than `window` positions before a segment. The window thus starts with a page."""
+    dropped = jnp.clip(-((window - segments.starts) // page_size), 0, segments.starts // page_size)
+    most_pages = min(segments.page_table.shape[1], (window + width) // page_size + 2)
+    columns = dropped[:, None] + jnp.arange(most_pages)
+    page_table = segments.page_table.at[segments.rows[:, None], columns].get(mode="clip")
+    return Segments(page_table, jnp.arange(len(dropped)), segments.starts - dropped * page_size, segments.counts)

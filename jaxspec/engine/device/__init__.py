@@ -1,0 +1,1 @@
+"""Sets the device up, owns its state, and compiles and launches the steps."""

@@ -1,0 +1,142 @@
+"""Sizes the pool of pages from the memory that is left, or says why nothing fits."""
+
+import ctypes
+import logging
+import os
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from jaxspec.config import EngineConfig
+from jaxspec.engine.scheduling.depth import MAX_ADAPTIVE_TOKENS
+from jaxspec.engine.scheduling.limits import SEGMENT_WIDTH, Limits
+from jaxspec.loading.placement import AS_STORED, Placement
+from jaxspec.models.base import Model
+from jaxspec.specs.caches import ArraySpecs, arrays_of, bytes_per
+from jaxspec.specs.weights import WeightSpec, projections_of
+from jaxspec.step.prefill import SCORED_SEGMENTS
+
+logger = logging.getLogger("jaxspec")
+
+GIB = 2**30
+CPU_POOL_BYTES = 2 * GIB  # a CPU's memory is shared with everything else on the machine
+LOGIT_COPIES = 6  # the most float32 arrays the size of the logits that sampling holds at once
+BYTES_PER_POSITION = 16  # of a slot: its token, its predicted token, its page, and room to scan them
+MAX_SLOT_STATE_SHARE = 0.5  # of the memory that the weights leave, when the number of slots is not given
+DEFAULT_SLOTS = {"cpu": 16, "gpu": 256}
+DEFAULT_PREFILL_TOKENS = {"cpu": 512, "gpu": 2048}
+
+
+class DrafterMemory(NamedTuple):
+    weights: tuple[WeightSpec, ...] = ()  # only those that it does not share with the target
+    state: ArraySpecs = ()
+    placement: Placement = AS_STORED
+
+
+def plan_limits(
+    config: EngineConfig,
+    target: Model,
+    dtype: DTypeLike,
+    *,
+    max_depth: int,
+    adapts_depth: bool,
+    uses_xla_attention: bool,
+    device: jax.Device,
+    placement: Placement = AS_STORED,
+    drafter: DrafterMemory | None = None,
+) -> Limits:
+    """All sizes in bytes are those on one device."""
+    drafter, on_cpu, page_size = drafter or DrafterMemory(), device.platform == "cpu", config.block_size
+    platform = "cpu" if on_cpu else "gpu"
+    max_len = config.max_model_len or target.max_positions
+    if max_len > target.max_positions:
+        raise ValueError(f"max_model_len is {max_len}, but the model has only {target.max_positions} positions")
+
+    devices = [device] if placement.mesh is None else placement.mesh.devices.flat
+    sharers = placement.shards if on_cpu else 1  # simulated devices have one memory between them
+    available = min(available_bytes(each, config.gpu_memory_utilization) for each in devices) // sharers
+    fixed = {
+        "the target's weights": placement.size(target.weights(), dtype),
+        "the drafter's weights": drafter.placement.size(drafter.weights, dtype),
+    }
+    states = [(arrays_of(target.caches(), page_size), placement.shards), (drafter.state, drafter.placement.shards)]
+    page_bytes = sum(bytes_per("page", specs, dtype, shards) for specs, shards in states)
+    slot_bytes = sum(bytes_per("slot", specs, dtype, shards) for specs, shards in states)
+
+    affordable_slots = int(MAX_SLOT_STATE_SHARE * (available - sum(fixed.values()))) // max(1, slot_bytes)
+    slots = config.max_num_seqs or max(1, min(DEFAULT_SLOTS[platform], affordable_slots))
+    prefill_tokens = config.max_num_batched_tokens or DEFAULT_PREFILL_TOKENS[platform]
+    prefill_tokens = min(prefill_tokens, slots * -(-max_len // SEGMENT_WIDTH) * SEGMENT_WIDTH)
+    step_tokens = slots * (max_depth + 1)
+    if adapts_depth:
+        step_tokens = min(step_tokens, max(MAX_ADAPTIVE_TOKENS, 2 * slots))
+
+    activations = _activation_bytes(target, placement, dtype, max(step_tokens, prefill_tokens))
+    if uses_xla_attention:
+        sizes = max(slots, prefill_tokens // SEGMENT_WIDTH), SEGMENT_WIDTH, max_len, jnp.dtype(dtype).itemsize
+        activations += max(cache.xla_scratch_bytes(*sizes) for cache in target.caches()) // placement.shards
+    fixed |= {
+        "logits": max(step_tokens, SCORED_SEGMENTS * SEGMENT_WIDTH) * target.vocab_size * 4 * LOGIT_COPIES,
+        "activations": activations,
+        "slots": slots * (max_len * BYTES_PER_POSITION + slot_bytes),
+    }
+    affordable = (available - sum(fixed.values())) // page_bytes
+
+    pages_per_request = -(-max_len // page_size)
+    least = pages_per_request if config.max_model_len else min(pages_per_request, -(-256 // page_size))
+    num_pages = config.num_gpu_blocks_override
+    if num_pages is None:
+        most = CPU_POOL_BYTES // sharers // page_bytes if on_cpu else affordable
+        num_pages = max(least, min(affordable, most, slots * pages_per_request))
+    elif config.max_model_len and num_pages < pages_per_request:
+        raise ValueError(
+            f"a request of max_model_len={max_len} needs {pages_per_request} pages of {page_size} tokens, but "
+            f"num_gpu_blocks_override is {num_pages}; raise that, or lower max_model_len"
+        )
+    if num_pages > affordable:
+        parts = fixed | {f"a cache of {num_pages * page_size} tokens": num_pages * page_bytes}
+        raise ValueError(_out_of_memory(parts, available, config, on_cpu))
+    if num_pages < pages_per_request:
+        max_len = max(2, num_pages * page_size)
+        logger.warning("max_model_len is %d, which is what the cache holds; set it to ask for another", max_len)
+    return Limits(max_len, slots, prefill_tokens, page_size, num_pages, not on_cpu, uses_xla_attention)
+
+
+def available_bytes(device: jax.Device, utilization: float) -> int:
+    stats = device.memory_stats()
+    if not stats or "bytes_limit" not in stats:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**62
+    limit = stats["bytes_limit"]  # what JAX's allocator has reserved
+    return int(min(limit, utilization * (_card_bytes(device) or limit))) - stats["bytes_in_use"]
+
+
+def _card_bytes(device: jax.Device) -> int:
+    """The card's total memory, or 0 if it is unknown. JAX does not report it, so this asks the CUDA driver."""
+    size = ctypes.c_size_t(0)
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDeviceTotalMem_v2(ctypes.byref(size), device.local_hardware_id)
+    except OSError:
+        return 0
+    return size.value
+
+
+def _activation_bytes(target: Model, placement: Placement, dtype: DTypeLike, tokens: int) -> int:
+    size = tokens * 4 * (4 * target.intermediate_size // placement.shards + 8 * target.hidden_size)
+    if placement.fp8:  # XLA converts one FP8 matrix at a time to the engine's dtype
+        largest = max(spec.size for spec in projections_of(target.weights()))
+        size += largest * jnp.dtype(dtype).itemsize // placement.shards
+    return size
+
+
+def _out_of_memory(parts: dict[str, int], available: int, config: EngineConfig, on_cpu: bool) -> str:
+    advice = ["lower max_model_len, max_num_seqs or max_num_batched_tokens"]
+    advice += ["lower num_gpu_blocks_override"] if config.num_gpu_blocks_override else []
+    advice += ["use dtype='bfloat16'"] if on_cpu else ["raise gpu_memory_utilization"]
+    breakdown = ", ".join(f"{size / GIB:.2f} for {name}" for name, size in parts.items() if size)
+    where = " on each device" if config.tensor_parallel_size > 1 else ""
+    return (
+        f"not enough memory{where}: {sum(parts.values()) / GIB:.2f} GiB are needed ({breakdown}) and "
+        f"{available / GIB:.2f} are available; {', '.join(advice)}, or use a smaller model"
+    )

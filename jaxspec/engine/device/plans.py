@@ -1,0 +1,137 @@
+"""Turns the scheduler's batches into the padded arrays that the programs take.
+
+Every array is newly allocated, because on a CPU the device may use the same memory and read it later.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from jaxspec.config import MAX_DEPTH
+from jaxspec.engine.scheduling.batches import Chunk, Lease, PageEntry
+from jaxspec.engine.scheduling.limits import Limits, fit
+from jaxspec.sampling.rows import NO_TOKEN, Settings, Slots
+from jaxspec.sampling_params import MAX_LISTED_TOKENS, MAX_STOP_TOKEN_IDS
+from jaxspec.step.admit import Admission, NewPages
+from jaxspec.step.prefill import PrefillPlan
+from jaxspec.step.state import Plan
+
+PIECES, PIECE_SIZE = 32, 512  # one admission carries this many pieces of this many tokens
+PAGE_ENTRIES = 512  # one update of the page table carries this many
+MAX_STOP_IDS = MAX_STOP_TOKEN_IDS + 32  # room for the model's end tokens as well as the user's
+
+
+def decode_plan(leases: list[Lease], limits: Limits, rows: int, table_width: int) -> Plan:
+    slots = np.full(rows, limits.num_slots, np.int32)
+    slots[: len(leases)] = [lease.slot for lease in leases]
+    return Plan(slots, table_width)
+
+
+def new_pages(entries: list[PageEntry], limits: Limits) -> NewPages:
+    padded: Any = np.full((PAGE_ENTRIES, 3), limits.num_slots, np.int32)
+    padded[: len(entries)] = np.reshape(entries, (-1, 3))
+    return NewPages(*padded.T.copy())
+
+
+def prefill_shape(chunks: list[Chunk], limits: Limits) -> tuple[int, int]:
+    """The number of segments and the width of the page table, both rounded up to a bucket."""
+    segments = sum(limits.segments_for(chunk.end - chunk.start) for chunk in chunks)
+    return fit(limits.segment_buckets, segments), limits.table_width(max(chunk.end for chunk in chunks))
+
+
+def prefill_plan(chunks: list[Chunk], limits: Limits, segments: int, table_width: int) -> PrefillPlan:
+    plan = decode_plan([chunk.lease for chunk in chunks], limits, min(segments, limits.num_slots), table_width)
+    layout: Any = np.zeros((3, segments), np.int32)
+    layout[0] = limits.num_slots
+    final_tokens: Any = np.full(len(plan.slots), -1, np.int32)
+    size, used = limits.segment_width, 0
+    for row, chunk in enumerate(chunks):
+        if chunk.ends_prompt:
+            final_tokens[row] = used * size + chunk.end - chunk.start - 1
+        for start in range(chunk.start, chunk.end, size):
+            layout[:, used] = chunk.lease.slot, start, min(size, chunk.end - start)
+            used += 1
+    return PrefillPlan(plan, layout[0], layout[1], layout[2], final_tokens)
+
+
+def admissions(leases: list[Lease], limits: Limits, vocab_size: int) -> Iterator[Admission]:
+    pieces = [
+        (lease, offset)
+        for lease in leases
+        for offset in range(0, max(lease.prefill_end, len(lease.request.prediction)), PIECE_SIZE)
+    ]
+    for first in range(0, len(pieces), PIECES):
+        new: Any = blank_admission(limits)
+        for row, (lease, offset) in enumerate(pieces[first : first + PIECES]):
+            request = lease.request
+            new.slots[row], new.offsets[row], new.lengths[row] = lease.slot, offset, lease.prefill_end
+            _fill(new.tokens[row], request.tokens[offset : offset + PIECE_SIZE])
+            _fill(new.predictions[row], request.prediction[offset : offset + PIECE_SIZE])
+            _write_settings(new.settings, row, lease, vocab_size)
+        yield new
+
+
+def blank_admission(limits: Limits) -> Admission:
+    blank = blank_slots(PIECES, PIECE_SIZE)
+    slots: Any = np.full(PIECES, limits.num_slots, np.int32)
+    offsets: Any = np.zeros(PIECES, np.int32)
+    return Admission(slots, offsets, blank.tokens, blank.predictions, blank.lengths, blank.settings)
+
+
+def blank_slots(rows: int, length: int) -> Slots:
+    def zeros(dtype: type, *shape: int) -> Any:
+        return np.zeros((rows, *shape), dtype)
+
+    def no_tokens(width: int) -> Any:
+        return np.full((rows, width), NO_TOKEN, np.int32)
+
+    floats = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
+    integers = ("top_k", "prompt_length", "min_length", "max_length", "prediction_length")
+    settings = Settings(
+        key=zeros(np.uint32, 2),
+        bias_ids=no_tokens(MAX_LISTED_TOKENS),
+        biases=zeros(np.float32, MAX_LISTED_TOKENS),
+        allowed_ids=no_tokens(MAX_LISTED_TOKENS),
+        stop_ids=no_tokens(MAX_STOP_IDS),
+        barred_ids=no_tokens(MAX_STOP_IDS),
+        wants_logprobs=zeros(bool),
+        synthetic_rates=zeros(np.float32, MAX_DEPTH),
+        **{name: zeros(np.float32) for name in floats},
+        **{name: zeros(np.int32) for name in integers},
+    )
+    return Slots(zeros(np.int32, length), zeros(np.int32), zeros(bool), settings, zeros(np.int32, length))
+
+
+def _write_settings(settings: Any, row: int, lease: Lease, vocab_size: int) -> None:
+    request, params = lease.request, lease.request.params
+    samples = not params.is_greedy
+    values = {
+        "key": divmod(request.noise_key, 2**32),
+        "temperature": params.temperature if samples else 0,
+        "top_k": params.top_k if samples and 0 < params.top_k < vocab_size else 0,
+        "top_p": params.top_p if samples else 1,
+        "min_p": params.min_p if samples else 0,
+        "presence_penalty": params.presence_penalty,
+        "frequency_penalty": params.frequency_penalty,
+        "repetition_penalty": params.repetition_penalty,
+        "prompt_length": request.prompt_length,
+        "min_length": min(request.prompt_length + params.min_tokens, request.max_length),
+        "max_length": request.max_length,
+        "prediction_length": len(request.prediction),
+        "wants_logprobs": params.logprobs is not None,
+    }
+    for name, value in values.items():
+        getattr(settings, name)[row] = value
+    _fill(settings.stop_ids[row], list(request.stop_ids))
+    _fill(settings.barred_ids[row], list(request.barred_ids))
+    _fill(settings.synthetic_rates[row], list(request.synthetic_rates[:MAX_DEPTH]))
+    if params.allowed_token_ids:
+        _fill(settings.allowed_ids[row], list(params.allowed_token_ids))
+    if params.logit_bias:
+        _fill(settings.bias_ids[row], list(params.logit_bias))
+        _fill(settings.biases[row], list(params.logit_bias.values()))
+
+
+def _fill(row: np.ndarray, values: list) -> None:
+    row[: len(values)] = values

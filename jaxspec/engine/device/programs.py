@@ -1,0 +1,157 @@
+"""The compiled programs: one for each kind of step and each bucket of sizes, built on first use or all at once."""
+
+import functools
+import os
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, Literal, NamedTuple
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxspec.engine.device import plans
+from jaxspec.engine.device.launching import ONE_GRAPH, OVERLAPPED, overlap_pays
+from jaxspec.engine.device.sharding import abstract, trace_on
+from jaxspec.engine.device.transfer import PackedArrays, StepOutput, reserve_outputs
+from jaxspec.engine.scheduling.limits import Limits
+from jaxspec.sampling.rows import Slots
+from jaxspec.step.admit import admit, assign_pages
+from jaxspec.step.decode import decode
+from jaxspec.step.prefill import prefill, prefill_drafter, score_prompts
+from jaxspec.step.state import EngineWeights, State, StepConfig
+
+Kind = Literal["admit", "assign_pages", "decode", "prefill", "prefill_drafter", "score_prompts"]
+
+
+class Shape(NamedTuple):
+    """Identifies one compiled program."""
+
+    kind: Kind
+    size: int = 0  # rows for decode, segments for prefill
+    table_width: int = 0
+    depth: int = 0
+
+
+ADMIT, ASSIGN_PAGES = Shape("admit"), Shape("assign_pages")
+
+
+def jit_steps() -> dict[Kind, Any]:
+    """The functions of `jaxspec.step`, jitted, with packed plans and outputs.
+
+    JAX keeps a compiled program for as long as its function exists. Each engine defines these anew, so that closing
+    the engine frees its programs.
+    """
+
+    def _admit(slots: Slots, admission: PackedArrays) -> Slots:
+        return admit(slots, admission.unpack())
+
+    def _assign_pages(page_table: jax.Array, new: PackedArrays) -> jax.Array:
+        return assign_pages(page_table, new.unpack())
+
+    def _decode(config: StepConfig, depth: int, weights: EngineWeights, state: State, packed: PackedArrays) -> tuple:
+        plan = packed.unpack()
+        plan, buffers = reserve_outputs(plan, len(plan.slots) * (depth + 1))
+        state, emitted = decode(config, depth, weights, state, plan)
+        return state, buffers.fill(emitted)
+
+    def _prefill(
+        config: StepConfig, width: int, weights: EngineWeights, state: State, packed: PackedArrays
+    ) -> tuple[State, StepOutput, jax.Array, jax.Array]:
+        chunks = packed.unpack()
+        chunks, buffers = reserve_outputs(chunks, len(chunks.final_tokens))
+        state, emitted, hidden, features = prefill(config, width, weights, state, chunks)
+        return state, buffers.fill(emitted), hidden, features
+
+    def _prefill_drafter(
+        config: StepConfig, weights: EngineWeights, state: State, packed: PackedArrays, features: jax.Array
+    ) -> State:
+        return prefill_drafter(config, weights, state, packed.unpack(), features)
+
+    def _score_prompts(
+        config: StepConfig, weights: EngineWeights, state: State, packed: PackedArrays, hidden: jax.Array
+    ) -> PackedArrays:
+        return PackedArrays.pack(score_prompts(config, weights, state, packed.unpack(), hidden))
+
+    return {
+        "admit": jax.jit(_admit, donate_argnames="slots"),
+        "assign_pages": jax.jit(_assign_pages, donate_argnames="page_table"),
+        "decode": jax.jit(_decode, static_argnames=("config", "depth"), donate_argnames="state"),
+        "prefill": jax.jit(_prefill, static_argnames=("config", "width"), donate_argnames="state"),
+        "prefill_drafter": jax.jit(_prefill_drafter, static_argnames="config", donate_argnames="state"),
+        "score_prompts": jax.jit(_score_prompts, static_argnames="config"),
+    }
+
+
+class Programs:
+    def __init__(
+        self, config: StepConfig, limits: Limits, dtype: DTypeLike, weights: EngineWeights, state: State
+    ) -> None:
+        self.config, self.limits, self.dtype = config, limits, dtype
+        self._weights, self._state = abstract((weights, state), config.mesh)
+        self._steps = jit_steps()
+        self.compiled: dict[Shape, jax.stages.Compiled] = {}
+        self.compile_seconds = 0.0
+
+    def __getitem__(self, shape: Shape) -> jax.stages.Compiled:
+        if shape not in self.compiled:
+            self.compile([shape])
+        return self.compiled[shape]
+
+    def mean_compile_seconds(self) -> float:
+        """The mean time to compile a program, leaving out the two small ones that take almost none."""
+        return self.compile_seconds / max(1, len(self.compiled.keys() - {ADMIT, ASSIGN_PAGES}))
+
+    def compile(self, shapes: Iterable[Shape]) -> None:
+        """Tracing holds the GIL and XLA does not, so each program compiles on a thread while the next is traced."""
+        start = time.perf_counter()
+        pool = ThreadPoolExecutor(min(8, os.cpu_count() or 1))
+        try:
+            missing = [shape for shape in shapes if shape not in self.compiled]
+            futures = [pool.submit(self.trace(shape).lower().compile, self.options(shape)) for shape in missing]
+            for shape, future in zip(missing, futures, strict=True):
+                self.compiled[shape] = future.result()
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        self.compile_seconds += time.perf_counter() - start
+
+    def close(self) -> None:
+        self.compiled.clear()
+        self._steps = {}
+
+    def options(self, shape: Shape) -> dict[str, Any]:
+        overlaps = shape.kind == "decode" and overlap_pays(self.config, shape.size * (shape.depth + 1))
+        return OVERLAPPED if overlaps else ONE_GRAPH
+
+    def trace(self, shape: Shape) -> jax.stages.Traced:
+        config, weights, state, plan = self.config, self._weights, self._state, self.empty_plan(shape)
+        trace = functools.partial(trace_on, config.mesh, self._steps[shape.kind])
+        match shape.kind:
+            case "admit":
+                return trace((), (state.slots, plan), state.slots)
+            case "assign_pages":
+                return trace((), (state.page_table, plan), state.page_table)
+            case "decode":
+                return trace((config, shape.depth), (weights, state, plan), (state, ...))
+            case "prefill":
+                return trace((config, self.limits.segment_width), (weights, state, plan), (state, ..., ..., ...))
+            case "prefill_drafter":
+                return trace((config,), (weights, state, plan, self.zero_states(shape, len(config.needs.taps))), state)
+            case "score_prompts":
+                return trace((config,), (weights, state, plan, self.zero_states(shape, 1)), ...)
+
+    def zero_states(self, shape: Shape, count: int) -> np.ndarray:
+        """Zeros in the shape of `count` of the target's hidden states for each token of a prefill."""
+        return np.zeros((shape.size, self.limits.segment_width, count * self.config.target.hidden_size), self.dtype)
+
+    def empty_plan(self, shape: Shape) -> PackedArrays:
+        """A plan that holds only padding, so running it changes nothing."""
+        match shape.kind:
+            case "admit":
+                return PackedArrays.pack(plans.blank_admission(self.limits))
+            case "assign_pages":
+                return PackedArrays.pack(plans.new_pages([], self.limits))
+            case "decode":
+                return PackedArrays.pack(plans.decode_plan([], self.limits, shape.size, shape.table_width))
+        return PackedArrays.pack(plans.prefill_plan([], self.limits, shape.size, shape.table_width))

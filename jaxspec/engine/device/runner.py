@@ -1,0 +1,128 @@
+"""Owns the device's state, and launches steps on it without waiting for them."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.typing import DTypeLike
+
+from jaxspec.engine.device import plans
+from jaxspec.engine.device.programs import ADMIT, ASSIGN_PAGES, Programs, Shape
+from jaxspec.engine.device.sharding import allocate
+from jaxspec.engine.device.transfer import PackedArrays, StepOutput
+from jaxspec.engine.scheduling.batches import Chunk, Decode, Lease, PageEntry, Prefill, pack
+from jaxspec.engine.scheduling.limits import Limits, fit
+from jaxspec.specs.caches import CacheSizes, arrays_of
+from jaxspec.specs.sharding import REPLICATED
+from jaxspec.step.state import EngineWeights, State, StepConfig
+
+
+class Runner:
+    def __init__(self, config: StepConfig, weights: EngineWeights, limits: Limits, dtype: DTypeLike) -> None:
+        self.config, self.weights, self.limits, self.dtype = config, weights, limits, dtype
+        self._replicated = None if config.mesh is None else NamedSharding(config.mesh, REPLICATED)
+        self.state = self._initial_state()
+        self.programs = Programs(config, limits, dtype, weights, self.state)
+        self._last_plan: tuple[PackedArrays, PackedArrays] | None = None  # on the host, and on the device
+
+    def launch(self, batch: Prefill | Decode) -> StepOutput:
+        self.assign_pages(batch.new_pages)
+        output = self._decode(batch) if isinstance(batch, Decode) else self._prefill(batch)
+        output.tokens.words.copy_to_host_async()
+        return output
+
+    def admit(self, leases: list[Lease]) -> None:
+        for admission in plans.admissions(leases, self.limits, self.config.target.vocab_size):
+            self._run_admit(PackedArrays.pack(admission))
+
+    def assign_pages(self, entries: list[PageEntry]) -> None:
+        for first in range(0, len(entries), plans.PAGE_ENTRIES):
+            new = plans.new_pages(entries[first : first + plans.PAGE_ENTRIES], self.limits)
+            self._run_assign_pages(PackedArrays.pack(new))
+
+    def decode_shape(self, rows: int, depth: int, context: int) -> Shape:
+        return Shape("decode", fit(self.limits.row_buckets, rows), self.limits.table_width(context), depth)
+
+    def warm_up(self, shapes: Sequence[Shape]) -> None:
+        """Compiles the programs and runs each on an empty plan, because the first run on a GPU builds its graph."""
+        programs = self.programs
+        programs.compile([ADMIT, ASSIGN_PAGES, *shapes])
+        self._run_admit(programs.empty_plan(ADMIT))
+        self._run_assign_pages(programs.empty_plan(ASSIGN_PAGES))
+        for shape in shapes:
+            program, plan = programs[shape], programs.empty_plan(shape)
+            if shape.kind == "prefill_drafter":
+                features = programs.zero_states(shape, len(self.config.needs.taps))
+                self.state = program(self.weights, self.state, plan, features)
+            elif shape.kind != "score_prompts":
+                self.state = program(self.weights, self.state, plan)[0]
+        jax.block_until_ready(self.state)
+
+    def reset(self) -> None:
+        """Starts from an empty state. A launch that failed may already have consumed the old one."""
+        for array in jax.tree.leaves(self.state):
+            array.delete()
+        self.state = self._initial_state()
+
+    def close(self) -> None:
+        for array in jax.tree.leaves((self.weights, self.state)):
+            array.delete()
+        self.programs.close()
+
+    def _run_admit(self, admission: PackedArrays) -> None:
+        self.state = self.state._replace(slots=self.programs[ADMIT](self.state.slots, admission))
+
+    def _run_assign_pages(self, new_pages: PackedArrays) -> None:
+        self.state = self.state._replace(page_table=self.programs[ASSIGN_PAGES](self.state.page_table, new_pages))
+
+    def _prefill(self, batch: Prefill) -> StepOutput:
+        self.admit(batch.admitted)
+        size = plans.prefill_shape(batch.chunks, self.limits)
+        plan = plans.prefill_plan(batch.chunks, self.limits, *size)
+        program = self.programs[Shape("prefill", *size)]
+        self.state, output, hidden, features = program(self.weights, self.state, PackedArrays.pack(plan))
+        if any(chunk.lease.request.lacks_prompt_logprobs for chunk in batch.chunks):
+            program = self.programs[Shape("score_prompts", *size)]
+            output = output._replace(prompt_logprobs=program(self.weights, self.state, PackedArrays.pack(plan), hidden))
+
+        drafting = [chunk for chunk in batch.chunks if chunk.lease.feeds_drafter]
+        if drafting and self.config.needs.taps:
+            # The features are laid out by the target's plan, so reuse it with the other requests' segments emptied.
+            is_drafting = np.isin(plan.slots, [chunk.lease.slot for chunk in drafting])
+            packed = PackedArrays.pack(plan._replace(counts=plan.counts * is_drafting))
+            self.state = self.programs[Shape("prefill_drafter", *size)](self.weights, self.state, packed, features)
+        elif drafting:
+            self._prefill_drafter_from_tokens(drafting)
+        return output
+
+    def _prefill_drafter_from_tokens(self, chunks: list[Chunk]) -> None:
+        shape = Shape("prefill_drafter", *plans.prefill_shape(chunks, self.limits))
+        plan = PackedArrays.pack(plans.prefill_plan(chunks, self.limits, shape.size, shape.table_width))
+        self.state = self.programs[shape](self.weights, self.state, plan, self.programs.zero_states(shape, 0))
+
+    def _decode(self, batch: Decode) -> StepOutput:
+        for chunks in pack(batch.catch_up, self.limits):
+            self._prefill_drafter_from_tokens(chunks)
+        shape = self.decode_shape(len(batch.leases), batch.depth, batch.context)
+        plan = PackedArrays.pack(plans.decode_plan(batch.leases, self.limits, shape.size, shape.table_width))
+        # Most steps have the same plan as the one before. Sending it again would leave the device idle for a moment.
+        if self._last_plan is None or not plan.equals(self._last_plan[0]):
+            self._last_plan = plan, jax.device_put(plan, self._replicated)
+        self.state, output = self.programs[shape](self.weights, self.state, self._last_plan[1])
+        return output
+
+    def _initial_state(self) -> State:
+        config, limits = self.config, self.limits
+        sizes = CacheSizes(limits.num_slots, limits.num_pages, limits.page_size, self.dtype)
+        slots = plans.blank_slots(limits.num_slots, limits.max_model_len)
+        page_table = np.zeros((limits.num_slots, limits.pages_for(limits.max_model_len)), np.int32)
+        drafter_arrays = () if config.drafter is None else config.drafter.state_arrays(limits.page_size)
+        return State(
+            slots=jax.device_put(slots, self._replicated, may_alias=False),
+            page_table=jax.device_put(page_table, self._replicated, may_alias=False),
+            caches=allocate(
+                arrays_of(config.target.caches(), limits.page_size), sizes, config.mesh, config.target_shards
+            ),
+            drafter=allocate(drafter_arrays, sizes, config.mesh, config.drafter_shards),
+        )

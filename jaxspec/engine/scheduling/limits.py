@@ -1,0 +1,57 @@
+"""The engine's fixed sizes, and the buckets of sizes that its programs are compiled for."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+from functools import cached_property
+
+SEGMENT_WIDTH = 16
+MIN_CONTEXT = 256
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_model_len: int
+    num_slots: int
+    max_prefill_tokens: int
+    page_size: int
+    num_pages: int
+    padding_is_cheap: bool = False  # true on a GPU, where a few more tokens cost almost nothing
+    buckets_context: bool = True  # true for XLA's attention, whose cost follows the page table's width
+
+    def pages_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.page_size)
+
+    @property
+    def segment_width(self) -> int:
+        return min(SEGMENT_WIDTH, self.max_prefill_tokens)
+
+    def segments_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.segment_width)
+
+    @cached_property
+    def row_buckets(self) -> list[int]:
+        small = [1, 8] if self.padding_is_cheap else [1, 4, 16]
+        return _up_to(self.num_slots, small + [32 << i for i in range(16)])
+
+    @cached_property
+    def segment_buckets(self) -> list[int]:
+        smallest = 8 if self.padding_is_cheap else 2
+        return _up_to(self.max_prefill_tokens // self.segment_width, [smallest * 4**i for i in range(12)])
+
+    @cached_property
+    def page_buckets(self) -> list[int]:
+        """The numbers of page table columns that a program may read."""
+        widths = [self.pages_for(MIN_CONTEXT * 4**i) for i in range(12)] if self.buckets_context else []
+        return _up_to(self.pages_for(self.max_model_len), widths)
+
+    def table_width(self, context: int) -> int:
+        return fit(self.page_buckets, self.pages_for(context))
+
+
+def fit(buckets: list[int], size: int) -> int:
+    """The smallest bucket that holds `size`, or else the largest."""
+    return buckets[min(bisect_left(buckets, size), len(buckets) - 1)]
+
+
+def _up_to(limit: int, sizes: list[int]) -> list[int]:
+    return sorted({size for size in sizes if size < limit} | {limit})

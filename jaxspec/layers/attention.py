@@ -1,0 +1,80 @@
+"""Grouped-query attention with RoPE, with the norm before it and the residual connection round it."""
+
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from jaxspec.layers.config import DecoderConfig
+from jaxspec.layers.linear import BY_INPUT, BY_OUTPUT, Linear, ResidualLinear, linear_weights, norm_weight, rms_norm
+from jaxspec.specs.token_batch import Flat, TokenBatch
+from jaxspec.specs.weights import Weights, WeightSpec
+from jaxspec_kernels import Kernels
+from jaxspec_kernels.attention import KVPages, Segments, paged_attention
+from jaxspec_kernels.linear import Norm
+from jaxspec_kernels.qkv import Rotation, project_and_write, split_heads
+
+WriteIndices = Int[Array, "tokens"]
+
+
+def attention_projections(layer: str, published_layer: str, config: DecoderConfig, inputs: int) -> list[WeightSpec]:
+    queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
+    name, module = f"{layer}.attention", f"{published_layer}.self_attn"
+    qkv = {f"{module}.q_proj": queries, f"{module}.k_proj": keys, f"{module}.v_proj": keys}
+    out = {f"{module}.o_proj": config.hidden_size}
+    return [
+        *linear_weights(f"{name}.qkv", qkv, inputs, bias=config.qkv_bias, shard_axis=BY_OUTPUT),
+        *linear_weights(f"{name}.out", out, queries, bias=config.out_bias, shard_axis=BY_INPUT, init="residual"),
+    ]
+
+
+def qk_norm_weights(layer: str, published_layer: str, config: DecoderConfig) -> list[WeightSpec]:
+    return [
+        norm_weight(f"{layer}.attention.{norm}", f"{published_layer}.self_attn.{norm}", config.head_dim)
+        for norm in (("q_norm", "k_norm") if config.qk_norm else ())
+    ]
+
+
+def write_indices_of(batch: TokenBatch, pages: KVPages, kernels: Kernels) -> WriteIndices:
+    """Where each flattened token's key goes in the pages. Padding points past their end, so it is not written."""
+    indices = batch.segments.write_indices(batch.width, pages)
+    return batch.flatten(indices, kernels, padding=pages.size // pages.shape[-1])
+
+
+class Attention(nnx.Module):
+    """Calling it attends over pages. Draft networks and training attend in their own ways, between its two halves."""
+
+    def __init__(self, weights: Weights, layer: str, config: DecoderConfig, kernels: Kernels) -> None:
+        eps, has_norm = config.rms_norm_eps, f"{layer}.attention_norm.weight" in weights  # EAGLE's first has none
+        self.norm = rms_norm(weights, f"{layer}.attention_norm", eps) if has_norm else None
+        self.qkv = Linear(weights, f"{layer}.attention.qkv", kernels)
+        self.q_norm, self.k_norm = (
+            rms_norm(weights, f"{layer}.attention.{part}_norm", eps) if config.qk_norm else None for part in "qk"
+        )
+        self.out = ResidualLinear(weights, f"{layer}.attention.out", config.num_heads * config.head_dim, kernels)
+        self.kv_heads, self.head_dim, self.kernels = config.num_kv_heads // self.out.shards, config.head_dim, kernels
+
+    def __call__(
+        self, x: Flat, pages: KVPages, segments: Segments, width: int, rotation: Rotation, write_indices: WriteIndices
+    ) -> tuple[Flat, KVPages]:
+        assert self.norm is not None
+        q, pages = project_and_write(
+            x, self.qkv.projection, self.norm, self._qk_norms, rotation, pages, write_indices, kernels=self.kernels
+        )
+        return self.project_out(x, paged_attention(q, pages, segments, width, kernels=self.kernels)), pages
+
+    def project_in(self, x: Array, rotation: Rotation, *, is_normed: bool = False) -> tuple[Array, Array, Array]:
+        """Queries, keys and values, each `[*tokens, heads, dim]`."""
+        projected = self.qkv(x, norm=None if is_normed else self.norm)
+        return split_heads(projected, self.kv_heads, self._qk_norms, rotation)
+
+    def keys_and_values(self, normed: Array, rotation: Rotation) -> tuple[Array, Array]:
+        query_rows = len(self.qkv.projection.weight) - 2 * self.kv_heads * self.head_dim
+        return split_heads(self.qkv(normed, skip=query_rows), self.kv_heads, self._qk_norms, rotation)[1:]
+
+    def project_out(
+        self, residual: Float[Array, "*tokens hidden"], attended: Float[Array, "*tokens heads dim"]
+    ) -> Float[Array, "*tokens hidden"]:
+        return self.out.add_to(residual, attended.reshape(*residual.shape[:-1], -1))
+
+    @property
+    def _qk_norms(self) -> tuple[Norm, Norm] | None:
+        return None if self.q_norm is None or self.k_norm is None else (self.q_norm, self.k_norm)

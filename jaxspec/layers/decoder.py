@@ -1,0 +1,48 @@
+"""A decoder layer: attention, then an MLP."""
+
+import functools
+
+import jax
+from flax import nnx
+from jaxtyping import Array
+
+from jaxspec.layers.attention import Attention, WriteIndices, attention_projections, qk_norm_weights
+from jaxspec.layers.config import DecoderConfig
+from jaxspec.layers.linear import norm_weight
+from jaxspec.layers.mlp import MLP, mlp_projections
+from jaxspec.specs.token_batch import Flat
+from jaxspec.specs.weights import Weights, WeightSpec
+from jaxspec_kernels import Kernels
+from jaxspec_kernels.attention import KVPages, Segments
+from jaxspec_kernels.qkv import Rotation
+
+
+def decoder_layer_weights(
+    layer: str, published_layer: str, config: DecoderConfig, *, qkv_inputs: int | None = None, has_norm: bool = True
+) -> list[WeightSpec]:
+    """Random weights are drawn in this order, so changing it would change the text for a seed."""
+    hidden = config.hidden_size
+    return [
+        *([norm_weight(f"{layer}.attention_norm", f"{published_layer}.input_layernorm", hidden)] if has_norm else []),
+        norm_weight(f"{layer}.mlp_norm", f"{published_layer}.post_attention_layernorm", hidden),
+        *attention_projections(layer, published_layer, config, qkv_inputs or hidden),
+        *mlp_projections(layer, published_layer, config),
+        *qk_norm_weights(layer, published_layer, config),
+    ]
+
+
+class DecoderLayer(nnx.Module):
+    def __init__(self, weights: Weights, layer: str, config: DecoderConfig, kernels: Kernels) -> None:
+        self.attention = Attention(weights, layer, config, kernels)
+        self.mlp = MLP(weights, layer, config, kernels)
+
+    @functools.partial(jax.jit, static_argnames="width")  # so that it is traced and lowered once for all layers
+    def __call__(
+        self, x: Flat, pages: KVPages, segments: Segments, width: int, rotation: Rotation, write_indices: WriteIndices
+    ) -> tuple[Flat, KVPages]:
+        x, pages = self.attention(x, pages, segments, width, rotation, write_indices)
+        return self.mlp(x), pages
+
+    def project_out_and_mlp(self, residual: Array, attended: Array) -> Array:
+        """The rest of the layer, for a caller that has computed the attention itself."""
+        return self.mlp(self.attention.project_out(residual, attended))

@@ -1,0 +1,1 @@
+"""Reads and writes draft networks in the layouts that their publishers use."""

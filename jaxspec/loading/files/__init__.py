@@ -1,0 +1,1 @@
+"""Finds, downloads and reads the files of a published checkpoint."""

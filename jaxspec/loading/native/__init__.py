@@ -1,0 +1,1 @@
+"""jaxspec's own stored format, for checkpoints and training states."""

@@ -1,0 +1,139 @@
+"""The native checkpoint: `jaxspec.json`, the weights in Orbax, and the tokenizer's files.
+
+The configs' field names and defaults, and the weights' names, are part of the format. A new field needs a default
+that keeps the old behaviour; any other change needs a new version, and a reader for the old one.
+"""
+
+import dataclasses
+import shutil
+import typing
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from jax.typing import DTypeLike
+
+from jaxspec import checks
+from jaxspec.layers.config import DecoderConfig
+from jaxspec.loading.files.hub import SMALL_FILES
+from jaxspec.loading.native import store
+from jaxspec.loading.placement import AS_STORED, Placement
+from jaxspec.models.base import Network
+from jaxspec.models.draft_config import TOKEN_IDS, DraftNetConfig
+from jaxspec.models.families import FAMILIES
+from jaxspec.models.published import MAX_LAYERS, ROPE_SCALINGS
+from jaxspec.specs.weights import Weights, shapes_of
+
+FORMAT_VERSION = 2  # version 1 has no checksums
+MANIFEST, WEIGHTS = "jaxspec.json", "weights"
+
+_NETWORKS = {kind: family.model_class for kind, family in FAMILIES.items()} | {"head": DraftNetConfig}
+_KINDS = _NETWORKS | ROPE_SCALINGS
+_TOKENIZER_FILES = [name for name in SMALL_FILES if "token" in name or "template" in name]
+_MAY_BE_ZERO = ("block_size", "mask_token_id", "markov_rank")
+
+
+def is_native(folder: Path) -> bool:
+    return (folder / MANIFEST).exists()
+
+
+def read_native(folder: Path) -> tuple[Network, frozenset[int]]:
+    """The config and the end token ids, from `jaxspec.json` alone."""
+    manifest = store.read_manifest(folder / MANIFEST, FORMAT_VERSION)
+    try:
+        config = _from_json("config", manifest.get("config"), _NETWORKS)
+        if isinstance(config, DecoderConfig):
+            _check_consistent(config)
+        return config, frozenset(checks.token_ids("end_token_ids", manifest.get("end_token_ids")))
+    except ValueError as error:
+        raise ValueError(f"cannot use {folder / MANIFEST}: {error}") from None
+
+
+def load_native_weights(folder: Path, network: Network, dtype: DTypeLike, placement: Placement = AS_STORED) -> Weights:
+    specs = network.weights()
+    arrays = store.read_arrays(
+        folder / WEIGHTS, shapes_of(specs), store.read_manifest(folder / MANIFEST, FORMAT_VERSION)
+    )
+    if TOKEN_IDS in arrays:
+        checks.token_ids(f"{TOKEN_IDS} in {folder}", arrays[TOKEN_IDS], vocab_size=network.vocab_size)
+    weights: Weights = {}
+    for spec in specs:  # NumPy casts, since XLA would compile a program for each shape
+        weights |= placement.place(spec, arrays.pop(spec.name).astype(spec.dtype or dtype, copy=False))
+    return weights
+
+
+def save_native(
+    folder: Path,
+    config: Network,
+    weights: Weights,
+    *,
+    end_token_ids: frozenset[int] = frozenset(),
+    tokenizer_folder: Path | None = None,
+) -> None:
+    """Writes atomically to a folder that is empty or missing. Weights that a draft network borrows are left out."""
+    shapes = shapes_of(config.weights())
+    for name, shape in shapes.items():
+        if name not in weights or weights[name].shape != shape:
+            raise ValueError(f"the config asks for a weight {name!r} of shape {shape}, and there is none")
+    with store.new_folder(folder) as staging:
+        checksums = store.write_arrays(staging / WEIGHTS, {name: weights[name] for name in shapes})
+        manifest = {"config": _to_json(config), "end_token_ids": sorted(end_token_ids), "sha256": checksums}
+        store.write_manifest(staging / MANIFEST, FORMAT_VERSION, manifest)
+        if tokenizer_folder is not None:
+            _copy_tokenizer(tokenizer_folder, staging)
+
+
+def _to_json(config: Any) -> dict[str, Any]:
+    kind = next(name for name, cls in _KINDS.items() if type(config) is cls)
+    fields = vars(config).items()
+    return {"kind": kind} | {name: _to_json(x) if dataclasses.is_dataclass(x) else x for name, x in fields}
+
+
+def _from_json(owner: str, raw: Any, kinds: Collection[str]) -> Any:
+    if not isinstance(raw, dict):
+        checks.refuse(owner, "an object", raw)
+    cls = _KINDS[checks.choice(f"the kind of {owner}", raw.get("kind"), kinds)]
+    fields = {field.name: field for field in dataclasses.fields(cls)}
+    if unknown := raw.keys() - fields.keys() - {"kind"}:
+        raise ValueError(f"this release does not know {min(unknown)!r} in {owner}; upgrade jaxspec")
+    needed = [field for name, field in fields.items() if name in raw or field.default is dataclasses.MISSING]
+    return cls(**{field.name: _checked(field, raw.get(field.name)) for field in needed})
+
+
+def _checked(field: dataclasses.Field, value: Any) -> Any:
+    name = field.name
+    if value is None and field.default is None:
+        return None
+    if name == "rope_scaling":
+        return _from_json(name, value, ROPE_SCALINGS)
+    if field.type in (tuple[int, ...], tuple[int, ...] | None):
+        return tuple(checks.integer(f"each of {name}", x, 0) for x in checks.items(name, value, "layers", MAX_LAYERS))
+    if typing.get_origin(field.type) is typing.Literal:
+        return checks.choice(name, value, typing.get_args(field.type))
+    if field.type is bool:
+        return checks.boolean(name, value)
+    if field.type is float:
+        return checks.number(name, value, 0, 1e30, exclude_low=True)
+    return checks.integer(name, value, int(name not in _MAY_BE_ZERO), MAX_LAYERS if name == "num_layers" else 2**28)
+
+
+def _check_consistent(config: DecoderConfig) -> None:
+    if config.num_heads % config.num_kv_heads:
+        checks.refuse("num_heads", f"a multiple of num_kv_heads ({config.num_kv_heads})", config.num_heads)
+    if config.head_dim % 2:
+        checks.refuse("head_dim", "even", config.head_dim)
+    checks.number("rope_theta", config.rope_theta, 1, 1e30, exclude_low=True)
+    if isinstance(config, DraftNetConfig):
+        if config.sliding_layers:
+            checks.integer("sliding_window", config.sliding_window, 1)
+        checks.integer("the number of taps", len(config.taps), 1)
+        if config.drafts_blocks:
+            checks.integer("block_size", config.block_size, 1 if config.sample_from_anchor else 2)
+            checks.integer("mask_token_id", config.mask_token_id, 0, config.vocab_size - 1)
+
+
+def _copy_tokenizer(source: Path, folder: Path) -> None:
+    for path in (path for pattern in _TOKENIZER_FILES for path in source.glob(pattern)):
+        copy = folder / path.relative_to(source)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copy)

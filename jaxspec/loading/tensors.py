@@ -1,0 +1,50 @@
+"""Matches the tensors of a published checkpoint with the weights that a network describes."""
+
+from collections.abc import Collection, Iterable, Mapping
+
+import numpy as np
+
+from jaxspec.loading.files.readers import StoredTensor
+from jaxspec.specs.weights import WeightSpec
+
+Tensors = Mapping[str, StoredTensor]
+Matched = dict[str, list[StoredTensor]]  # for each weight's name, the tensors to join
+
+
+def match_tensors(specs: Iterable[WeightSpec], stored: Tensors) -> Matched:
+    """Refuses a tensor without a use, since it means that the model computes something that we would leave out."""
+    specs = list(specs)
+    tensors = {name: tensor for name, tensor in stored.items() if not name.endswith("rotary_emb.inv_freq")}
+    copies = _take_tied_copies(specs, tensors)
+    for tensor in tensors.values():
+        if tensor.dtype not in ("F16", "BF16", "F32"):
+            raise ValueError(
+                f"tensor {tensor.name!r} is {tensor.dtype}, not F16, BF16 or F32; quantized weights are not supported"
+            )
+    expected = dict(source for spec in specs for source in spec.sources)
+    if missing := expected.keys() - tensors.keys():
+        raise ValueError(f"the weights lack {_first_and_count(missing)}, which config.json calls for")
+    if left_over := [tensor.name for name, tensor in tensors.items() if name not in expected]:
+        raise ValueError(f"the weights hold {_first_and_count(left_over)}, for which config.json has no use")
+    for name, shape in expected.items():
+        if (tensor := tensors[name]).shape != shape:
+            raise ValueError(f"tensor {tensor.name!r} has shape {tensor.shape}, but config.json calls for {shape}")
+    for copy, original in copies:
+        if copy is not original and not (copy.shape == original.shape and np.array_equal(copy.read(), original.read())):
+            raise ValueError(
+                f"{copy.name!r} differs from the embedding; set tie_word_embeddings to false in config.json"
+            )
+    return {spec.name: [tensors[source.name] for source in spec.sources] for spec in specs}
+
+
+def _take_tied_copies(specs: list[WeightSpec], tensors: dict[str, StoredTensor]) -> list[tuple[StoredTensor, ...]]:
+    """A tied weight may be stored under either of its names, or both. Keeps the first name, and returns each pair."""
+    pairs: list[tuple[StoredTensor, ...]] = []
+    for spec in specs:
+        if spec.tied is not None and (copy := tensors.pop(spec.tied.sources[0].name, None)):
+            pairs.append((copy, tensors.setdefault(spec.sources[0].name, copy)))
+    return pairs
+
+
+def _first_and_count(names: Collection[str]) -> str:
+    return repr(min(names)) + (f" and {len(names) - 1} more" if len(names) > 1 else "")

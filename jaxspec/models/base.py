@@ -1,0 +1,66 @@
+"""What the engine asks of a model. A model is a frozen, hashable description; its arrays are passed in."""
+
+from typing import NamedTuple, Protocol, runtime_checkable
+
+from jaxtyping import Array, Float
+
+from jaxspec.layers.config import DecoderConfig
+from jaxspec.specs.caches import Caches, CacheSpec, Records
+from jaxspec.specs.token_batch import Features, Hidden, TokenBatch
+from jaxspec.specs.weights import Weights, WeightSpec
+from jaxspec_kernels import Kernels
+
+
+class ForwardPass(NamedTuple):
+    hidden: Hidden  # the input of `Model.logits`
+    features: Features
+    caches: Caches
+    records: tuple[Records, ...]  # one entry for each layer
+
+
+@runtime_checkable
+class Network(Protocol):
+    """Anything with weights and caches, which is all that loading, sharding and the memory budget need to know."""
+
+    @property
+    def vocab_size(self) -> int: ...
+    @property
+    def hidden_size(self) -> int: ...
+    @property
+    def intermediate_size(self) -> int: ...
+    @property
+    def num_layers(self) -> int: ...
+    @property
+    def max_positions(self) -> int: ...
+
+    def weights(self) -> tuple[WeightSpec, ...]: ...
+
+    def caches(self) -> tuple[CacheSpec, ...]:
+        """One for each layer."""
+
+    def why_indivisible(self, shards: int) -> str | None:
+        """Why the network cannot be split among this many devices, or None if it can."""
+
+
+@runtime_checkable
+class Model(Network, Protocol):
+    """A language model, which can be the target or a draft model."""
+
+    @property
+    def architecture(self) -> str:
+        """The name of the class in transformers that computes the same."""
+
+    def decoder_config(self) -> DecoderConfig:
+        """The shape of its attention layers, which a newly trained draft network copies."""
+
+    def forward(
+        self, weights: Weights, caches: Caches, batch: TokenBatch, kernels: Kernels, taps: tuple[int, ...] = ()
+    ) -> ForwardPass:
+        """Runs the tokens through the layers, after the context that the caches hold.
+
+        The features are the states that enter the layers in `taps`. The tap `num_layers` is the final, normed state.
+        """
+
+    def logits(
+        self, weights: Weights, hidden: Float[Array, "*tokens hidden"], kernels: Kernels
+    ) -> Float[Array, "*tokens vocab"]: ...

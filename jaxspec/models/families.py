@@ -1,0 +1,49 @@
+"""The list of model families. Other packages reach a family only through this file."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from jaxspec import checks
+from jaxspec.layers.config import DecoderConfig
+from jaxspec.models import llama
+from jaxspec.models.base import Model
+from jaxspec.models.published import Json
+
+
+class Family(NamedTuple):
+    model_class: type  # a frozen dataclass that implements `Model`; native checkpoints store its fields
+    architectures: dict[str, str]  # transformers' class name for each `model_type` of a published config
+    parse: Callable[[Json, str], Model]  # takes the config and its `model_type`
+
+
+# By the `kind` in a native checkpoint, which must never change once it is released.
+FAMILIES = {
+    "model": Family(llama.Llama, llama.ARCHITECTURES, llama.parse),
+}
+
+# The speculators layout describes a draft network's layers as a model's config. It has this type unless it says so.
+SPECULATORS_LAYER_TYPE = "qwen3"
+
+
+def parse_config(raw: Json) -> Model:
+    """The model that a published config.json describes."""
+    model_type = _model_type(raw)
+    if raw.get("quantization_config") or raw.get("quantization"):
+        raise ValueError("quantized checkpoints (quantization_config) are not supported; use the unquantized model")
+    family = next(family for family in FAMILIES.values() if model_type in family.architectures)
+    return family.parse(raw, model_type)
+
+
+def layer_type_of(config: DecoderConfig) -> str:
+    """The `model_type` under which other engines build the same layers, for the export of a draft network."""
+    return "qwen3" if config.qk_norm else "llama"
+
+
+def _model_type(raw: Json) -> str:
+    architectures = {key: name for family in FAMILIES.values() for key, name in family.architectures.items()}
+    names = checks.items("architectures", raw.get("architectures") or [], "class names")
+    if not names:
+        return checks.choice("model_type", raw.get("model_type"), architectures)
+    architecture = checks.choice("the architecture", names[0], architectures.values())
+    model_type = next(key for key, name in architectures.items() if name == architecture)
+    return checks.choice(f"the model_type of {architecture}", raw.get("model_type", model_type), [model_type])

@@ -1,0 +1,146 @@
+"""The Llama family: dense decoders with grouped-query attention and a SwiGLU MLP.
+
+Mistral, Qwen2, Qwen3 and SmolLM2 belong to it. They differ only in biases, in norms on queries and keys, and in the
+defaults of their configs.
+"""
+
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxspec import checks
+from jaxspec.layers.attention import write_indices_of
+from jaxspec.layers.config import DecoderConfig
+from jaxspec.layers.decoder import DecoderLayer, decoder_layer_weights
+from jaxspec.layers.linear import norm_weight, rms_norm
+from jaxspec.layers.vocabulary import embed, embedding_weight, lm_head_weight, lm_logits
+from jaxspec.models.base import ForwardPass
+from jaxspec.models.published import MAX_LAYERS, Json, flag, parse_rope, size
+from jaxspec.specs.caches import Caches, CacheSpec
+from jaxspec.specs.token_batch import TokenBatch
+from jaxspec.specs.weights import Weights, WeightSpec
+from jaxspec_kernels import Kernels
+
+ARCHITECTURES = {  # by `model_type`
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+}
+
+# What transformers assumes for a missing key. A key that is present and null does not get these.
+_COMMON_DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_theta": 10000.0}
+_QWEN_DEFAULTS = {
+    "max_position_embeddings": 32768,
+    "num_key_value_heads": 32,
+    "sliding_window": 4096,
+    "max_window_layers": 28,
+}
+_DEFAULTS: dict[str, Json] = {
+    "llama": {"max_position_embeddings": 2048},
+    "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
+    "qwen2": _QWEN_DEFAULTS,
+    "qwen3": _QWEN_DEFAULTS | {"head_dim": 128},
+}
+
+
+@dataclass(frozen=True)
+class Llama(DecoderConfig):
+    """Implements `Model`."""
+
+    @property
+    def architecture(self) -> str:
+        return ARCHITECTURES["qwen3" if self.qk_norm else "qwen2" if self.qkv_bias and not self.out_bias else "llama"]
+
+    def decoder_config(self) -> DecoderConfig:
+        return DecoderConfig(**vars(self))
+
+    def weights(self) -> tuple[WeightSpec, ...]:
+        lm_head = lm_head_weight("lm_head", self.vocab_size, self.hidden_size)
+        tied = lm_head if self.tie_embeddings else None
+        specs = [
+            embedding_weight("model.embed_tokens", self.vocab_size, self.hidden_size, tied),
+            norm_weight("norm", "model.norm", self.hidden_size),
+        ]
+        for index in range(self.num_layers):
+            specs += decoder_layer_weights(f"layers.{index}", f"model.layers.{index}", self)
+        return tuple(specs if tied else [*specs, lm_head])
+
+    def caches(self) -> tuple[CacheSpec, ...]:
+        return (self.attention_cache,) * self.num_layers
+
+    def forward(
+        self, weights: Weights, caches: Caches, batch: TokenBatch, kernels: Kernels, taps: tuple[int, ...] = ()
+    ) -> ForwardPass:
+        x = embed(weights, batch.flatten(batch.tokens, kernels))
+        rotation = self.rotation(batch.flatten(batch.positions, kernels))
+        write_indices = write_indices_of(batch, caches[0], kernels)
+        states, updated = [], []
+        for index, pages in enumerate(caches):
+            states.append(x)
+            layer = DecoderLayer(weights, f"layers.{index}", self, kernels)
+            x, pages = layer(x, pages, batch.segments, batch.width, rotation, write_indices)
+            updated.append(pages)
+        states.append(rms_norm(weights, "norm", self.rms_norm_eps)(x))
+        features = jnp.concatenate([states[tap] for tap in taps] or [x[:, :0]], axis=-1)
+        return ForwardPass(batch.unflatten(x), batch.unflatten(features), tuple(updated), (None,) * self.num_layers)
+
+    def logits(
+        self, weights: Weights, hidden: Float[Array, "*tokens hidden"], kernels: Kernels
+    ) -> Float[Array, "*tokens vocab"]:
+        return lm_logits(weights, hidden, rms_norm(weights, "norm", self.rms_norm_eps), self.vocab_size, kernels)
+
+
+def parse(raw: Json, model_type: str) -> Llama:
+    """Reads a published config.json, and refuses any option that `Llama` would compute wrongly."""
+    raw = _COMMON_DEFAULTS | _DEFAULTS[model_type] | raw
+    checks.choice("hidden_act", raw["hidden_act"], ["silu", "swish"])
+    hidden_size, num_heads = size(raw, "hidden_size"), size(raw, "num_attention_heads")
+    num_kv_heads = size(raw, "num_key_value_heads", default=num_heads)
+    if num_heads % num_kv_heads:
+        checks.refuse("num_key_value_heads", f"a divisor of num_attention_heads ({num_heads})", num_kv_heads)
+    head_dim = size(raw, "head_dim", default=hidden_size // num_heads)
+    if head_dim % 2:
+        checks.refuse("head_dim", "even", head_dim)
+
+    rope = parse_rope(raw)
+    attention_bias = model_type in ("llama", "qwen3") and flag(raw, "attention_bias")
+    model = Llama(
+        vocab_size=size(raw, "vocab_size"),
+        hidden_size=hidden_size,
+        intermediate_size=size(raw, "intermediate_size"),
+        num_layers=checks.integer("num_hidden_layers", raw.get("num_hidden_layers"), 1, MAX_LAYERS),
+        num_heads=num_heads,
+        num_kv_heads=num_kv_heads,
+        head_dim=head_dim,
+        max_positions=rope.max_positions,
+        rms_norm_eps=checks.number("rms_norm_eps", raw["rms_norm_eps"], 0, 1, exclude_low=True),
+        rope_theta=rope.theta,
+        rope_scaling=rope.scaling,
+        tie_embeddings=flag(raw, "tie_word_embeddings"),
+        qk_norm=model_type == "qwen3",
+        qkv_bias=attention_bias or model_type == "qwen2",
+        out_bias=attention_bias,
+        mlp_bias=model_type == "llama" and flag(raw, "mlp_bias"),
+    )
+    if _slides(raw, model_type, model.num_layers) and (window := size(raw, "sliding_window")) < model.max_positions:
+        raise ValueError(
+            f"sliding-window attention is not supported, and sliding_window ({window}) is shorter than the context "
+            f"({model.max_positions}); to run within the window, lower max_position_embeddings in a copy of the model"
+        )
+    return model
+
+
+def _slides(raw: Json, model_type: str, num_layers: int) -> bool:
+    """Whether any layer uses `sliding_window`. Many configs have the key although no layer does."""
+    layer_types = checks.items("layer_types", raw.get("layer_types") or [], "layer types")
+    for layer_type in layer_types:
+        checks.choice("each of layer_types", layer_type, ["full_attention", "sliding_attention"])
+    if model_type == "llama" or raw["sliding_window"] is None:
+        return False
+    if model_type != "mistral" and not flag(raw, "use_sliding_window"):
+        return False
+    if layer_types:
+        return "sliding_attention" in layer_types
+    return model_type == "mistral" or checks.integer("max_window_layers", raw["max_window_layers"]) < num_layers

@@ -1,0 +1,127 @@
+"""Reads the fields of a published config.json that all families spell alike."""
+
+import math
+from typing import Any, NamedTuple
+
+from jaxspec import checks
+from jaxspec.layers.rope import BandScaling, LinearScaling, RopeScaling, YarnScaling
+
+Json = dict[str, Any]
+
+MAX_SIZE = 2**31 - 1  # positions and token ids are int32
+MAX_LAYERS = 1024
+ROPE_SCALINGS = {
+    "linear": LinearScaling,
+    "llama3": BandScaling,
+    "yarn": YarnScaling,
+}  # native checkpoints use these too
+
+
+class Rope(NamedTuple):
+    theta: float
+    scaling: RopeScaling | None
+    max_positions: int
+
+
+def size(raw: Json, key: str, default: int | None = None) -> int:
+    return checks.integer(key, default if raw.get(key) is None else raw[key], 1, MAX_SIZE)
+
+
+def flag(raw: Json, key: str) -> bool:
+    return raw.get(key) is not None and checks.boolean(key, raw[key])
+
+
+def parse_rope(raw: Json) -> Rope:
+    rope, max_positions = _rope_parameters(raw), size(raw, "max_position_embeddings")
+    scaling = _rope_scaling(rope, max_positions)
+    theta = checks.number("rope_theta", rope["rope_theta"], 1, 1e30, exclude_low=True)
+    return Rope(theta, scaling, min(_scaled_context(max_positions, scaling), MAX_SIZE))
+
+
+def rope_parameters_of(theta: float, scaling: RopeScaling | None) -> Json:
+    """The `rope_parameters` object that transformers and vLLM both read as this RoPE."""
+    if scaling is None:
+        return {"rope_theta": theta, "rope_type": "default"}
+    rope_type = next(name for name, kind in ROPE_SCALINGS.items() if isinstance(scaling, kind))
+    renamed = {"original_max_positions": "original_max_position_embeddings"}
+    fields = {renamed.get(key, key): value for key, value in vars(scaling).items()}
+    if isinstance(scaling, YarnScaling):  # vLLM reads the gain from attn_factor, not attention_factor
+        fields["attn_factor"] = scaling.attention_factor / _yarn_gain(scaling.factor)
+    return {"rope_theta": theta, "rope_type": rope_type} | fields
+
+
+def _rope_parameters(raw: Json) -> Json:
+    """Merges the older keys (`rope_theta`, `rope_scaling`) and the newer `rope_parameters` into one object."""
+    key = "rope_scaling" if raw.get("rope_scaling") else "rope_parameters"
+    given = raw.get(key) or {}
+    if isinstance(given, dict):
+        given = given.get("full_attention", given)
+    if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
+        checks.refuse(key, "one object of RoPE parameters", given)
+    # If a user adds rope_scaling to a newer config, keep the rope_theta from its rope_parameters.
+    newer = raw.get("rope_parameters")
+    theta = newer.get("rope_theta", raw["rope_theta"]) if isinstance(newer, dict) else raw["rope_theta"]
+    rope = {"rope_theta": theta, "partial_rotary_factor": raw.get("partial_rotary_factor")} | given
+    if raw.get("original_max_position_embeddings") is not None:
+        rope["original_max_position_embeddings"] = raw["original_max_position_embeddings"]
+    if rope["partial_rotary_factor"] not in (None, 1):
+        checks.refuse("partial_rotary_factor", "1", rope["partial_rotary_factor"])
+    return rope
+
+
+def _rope_scaling(rope: Json, max_positions: int) -> RopeScaling | None:
+    kind = rope.get("rope_type", rope.get("type", None if "factor" in rope else "default"))
+    if checks.choice("rope_type", kind, ["default", *ROPE_SCALINGS]) == "default":
+        return None
+    if kind == "linear":
+        return LinearScaling(_positive(rope, "factor"))
+    original = size(rope, "original_max_position_embeddings", default=max_positions)
+    if kind == "yarn":
+        return _yarn_scaling(rope, _positive(rope, "factor", default=max_positions / original), original)
+    low, high = _positive(rope, "low_freq_factor"), _positive(rope, "high_freq_factor")
+    if high < low:
+        checks.refuse("high_freq_factor", f"at least low_freq_factor ({low:g})", high)
+    return BandScaling(_positive(rope, "factor"), low, high, original)
+
+
+def _yarn_gain(factor: float, mscale: float = 1.0) -> float:
+    """The number by which YaRN multiplies cosines and sines, unless the config states another."""
+    return 1 + 0.1 * mscale * math.log(max(factor, 1))
+
+
+def _yarn_scaling(rope: Json, factor: float, original_max_positions: int) -> YarnScaling:
+    if rope.get("extrapolation_factor") not in (None, 1):  # engines disagree on whether it applies
+        checks.refuse("extrapolation_factor", "1", rope["extrapolation_factor"])
+    if rope.get("apply_yarn_scaling") not in (None, True):  # engines disagree on this too
+        checks.refuse("apply_yarn_scaling", "true", rope["apply_yarn_scaling"])
+    usual_gain = _yarn_gain(factor)
+    if rope.get("mscale") and rope.get("mscale_all_dim"):
+        mscale, mscale_all_dim = _positive(rope, "mscale"), _positive(rope, "mscale_all_dim")
+        usual_gain = _yarn_gain(factor, mscale) / _yarn_gain(factor, mscale_all_dim)
+    # vLLM's attn_factor multiplies the usual gain, and transformers' attention_factor replaces it.
+    attn_factor = _positive(rope, "attn_factor", default=1.0)
+    gain = _positive(rope, "attention_factor", default=usual_gain * attn_factor)
+    if attn_factor != 1 and not math.isclose(gain, usual_gain * attn_factor, rel_tol=1e-3):
+        raise ValueError("attn_factor and attention_factor give different gains; remove one of them")
+    return YarnScaling(
+        factor=factor,
+        original_max_positions=original_max_positions,
+        attention_factor=gain,
+        beta_fast=_positive(rope, "beta_fast", default=32.0),
+        beta_slow=_positive(rope, "beta_slow", default=1.0),
+        truncate=checks.boolean("truncate", rope.get("truncate", True)),
+    )
+
+
+def _scaled_context(max_positions: int, scaling: RopeScaling | None) -> int:
+    """The longest context. Llama 3's configs state the scaled length, linear ones the original, and YaRN's either."""
+    match scaling:
+        case LinearScaling():
+            return max(max_positions, round(max_positions * scaling.factor))
+        case YarnScaling():
+            return max(max_positions, round(scaling.original_max_positions * scaling.factor))
+    return max_positions
+
+
+def _positive(raw: Json, key: str, default: float | None = None) -> float:
+    return checks.number(key, default if raw.get(key) is None else raw[key], 1e-6, 1e6)

@@ -1,0 +1,105 @@
+"""The description of what a layer remembers between steps. The engine allocates, shards and budgets from it."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, runtime_checkable
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Int
+
+from jaxspec.specs.token_batch import TokenBatch
+from jaxspec_kernels import attention
+
+Cache = Any  # one layer's arrays, in the structure that its `CacheSpec.arrays` returns
+Caches = tuple[Cache, ...]
+Records = Any  # what one layer noted about each token of a batch with drafts, or None
+ArraySpecs = Any  # one `ArraySpec`, or tuples of them
+
+
+@dataclass(frozen=True)
+class ArraySpec:
+    """An array with one entry for each page of the pool, or for each slot. It starts as zeros."""
+
+    per: Literal["page", "slot"]
+    shape: tuple[int, ...]  # of one entry
+    shard_axis: int | None = None  # within one entry
+    dtype: str | None = None  # None is the engine's dtype
+
+
+@dataclass(frozen=True)
+class CacheSizes:
+    num_slots: int
+    num_pages: int
+    page_size: int
+    dtype: DTypeLike
+
+    def zeros(self, specs: ArraySpecs) -> Any:
+        counts = {"page": self.num_pages, "slot": self.num_slots}
+        return jax.tree.map(lambda spec: jnp.zeros((counts[spec.per], *spec.shape), spec.dtype or self.dtype), specs)
+
+
+@runtime_checkable
+class CacheSpec(Protocol):
+    """One kind of cache. It is frozen and hashable, and holds no arrays."""
+
+    def arrays(self, page_size: int) -> ArraySpecs: ...
+
+    def commit(self, cache: Cache, records: Records, batch: TokenBatch, kept: Int[Array, "segments"]) -> Cache:
+        """The cache after a batch with drafts, of which each run keeps only its first `kept` tokens."""
+
+    def why_no_kernel(self, page_size: int) -> str | None:
+        """Why the layer must read this cache with XLA even where kernels can run, or None."""
+
+    def xla_scratch_bytes(self, segments: int, width: int, context: int, item_bytes: int) -> int:
+        """The temporary memory that reading this cache with XLA needs, for the memory budget."""
+
+    def operations_per_token(self, context: int) -> int:
+        """The multiplications and additions of reading this cache, for the benchmark's floor."""
+
+
+@dataclass(frozen=True)
+class PagedKV:
+    """The keys and values of full attention, in pages."""
+
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+
+    def arrays(self, page_size: int) -> ArraySpec:
+        return ArraySpec("page", (self.kv_heads, 2, page_size, self.head_dim), shard_axis=0)
+
+    def commit(self, cache: Cache, records: Records, batch: TokenBatch, kept: Int[Array, "segments"]) -> Cache:
+        """Rejected tokens lie past the request's length, where nothing reads them and later tokens overwrite them."""
+        return cache
+
+    def why_no_kernel(self, page_size: int) -> str | None:
+        return attention.why_unsupported(self.head_dim, page_size)
+
+    def xla_scratch_bytes(self, segments: int, width: int, context: int, item_bytes: int) -> int:
+        """XLA holds two copies of the keys and values that it gathers, and two of their float32 scores."""
+        positions = min(segments * context, max(context, attention.reference.MAX_GATHERED_POSITIONS))
+        return positions * 2 * (2 * self.kv_heads * self.head_dim * item_bytes + width * self.query_heads * 4)
+
+    def operations_per_token(self, context: int) -> int:
+        return 4 * self.query_heads * self.head_dim * context
+
+
+def arrays_of(caches: tuple[CacheSpec, ...], page_size: int) -> tuple[ArraySpecs, ...]:
+    return tuple(cache.arrays(page_size) for cache in caches)
+
+
+def has_slot_state(caches: tuple[CacheSpec, ...]) -> bool:
+    """Whether part of a request's context lives outside its pages, so that pages alone cannot restore it."""
+    return any(spec.per == "slot" for spec in jax.tree.leaves(arrays_of(caches, page_size=1)))
+
+
+def bytes_per(per: Literal["page", "slot"], specs: ArraySpecs, dtype: DTypeLike, shards: int = 1) -> int:
+    """What one page or one slot takes on each device."""
+
+    def size(spec: ArraySpec) -> int:
+        whole = math.prod(spec.shape) * jnp.dtype(spec.dtype or dtype).itemsize
+        return whole if spec.shard_axis is None else whole // shards
+
+    return sum(size(spec) for spec in jax.tree.leaves(specs) if spec.per == per)

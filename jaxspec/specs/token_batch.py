@@ -1,0 +1,48 @@
+"""The input of a forward pass."""
+
+from dataclasses import dataclass
+
+from jaxtyping import Array, Float, Int
+
+from jaxspec_kernels import Kernels
+from jaxspec_kernels.attention import Segments
+from jaxspec_kernels.linear import as_tokens
+
+Ids = Int[Array, "segments width"]
+Hidden = Float[Array, "segments width hidden"]
+Features = Float[Array, "segments width tapped"]  # the hidden states of several layers, side by side
+Flat = Float[Array, "tokens hidden"]  # the result of `TokenBatch.flatten`
+
+
+@dataclass(frozen=True)
+class TokenBatch:
+    """Runs of consecutive tokens, all of one width. `segments` gives each run's slot, position and real length.
+
+    Decoding has one run for each request. Prefill may have several for one request, in the order of their positions.
+    """
+
+    tokens: Ids
+    segments: Segments
+    # If true, later tokens of a run may be rejected. A cache that cannot undo a token must then stay unchanged, and
+    # its layer returns records for `CacheSpec.commit`.
+    has_drafts: bool = False
+
+    @property
+    def width(self) -> int:
+        return self.tokens.shape[1]
+
+    @property
+    def slots(self) -> Int[Array, "segments"]:
+        """For an empty run this may be any number, also one past the last slot."""
+        return self.segments.rows
+
+    @property
+    def positions(self) -> Ids:
+        return self.segments.positions(self.width)
+
+    def flatten(self, per_token: Array, kernels: Kernels, padding: int = 0) -> Array:
+        """Lays the runs end to end, and pads them to the number of tokens that the kernels need."""
+        return as_tokens(per_token, 2, kernels, padding)
+
+    def unflatten(self, flat: Array) -> Array:
+        return flat[: self.tokens.size].reshape(*self.tokens.shape, *flat.shape[1:])

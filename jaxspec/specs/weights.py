@@ -1,0 +1,71 @@
+"""The description of a weight. Loading, sharding, quantizing, random weights and the memory budget all read it."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+Weights = dict[str, Array]  # by the names in the specs
+
+# The values of a weight that is not loaded. "residual" marks a matrix whose output is added to the residual stream,
+# which training starts smaller than a "normal" one. "range" is 0, 1, 2, ...
+Init = Literal["normal", "residual", "ones", "zeros", "range"]
+
+
+class Source(NamedTuple):
+    """A tensor of a published checkpoint."""
+
+    name: str
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class WeightSpec:
+    name: str  # native checkpoints store it, so it must never change
+    shape: tuple[int, ...]
+    sources: tuple[Source, ...]  # the published tensors that it is made of, joined along the first axis
+    init: Init = "normal"
+    shard_axis: int | None = None
+    dtype: str | None = None  # None is the engine's dtype
+    scale_name: str | None = None  # only for a projection's matrix: the name of its row scales in FP8
+    tied: "WeightSpec | None" = None  # a projection with the same values, which gets its own array only in FP8
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def projection(self) -> "WeightSpec | None":
+        """The matrix that tokens are multiplied by, if this weight serves as one. Only these are quantized."""
+        return self if self.scale_name is not None else self.tied
+
+    @property
+    def scale(self) -> "WeightSpec":
+        """The row scales of a projection in FP8. They are split wherever the rows are."""
+        assert self.scale_name is not None
+        shard_axis = 0 if self.shard_axis == 0 else None
+        return WeightSpec(self.scale_name, self.shape[:1], (), "ones", shard_axis, "float32")
+
+    def constant_value(self, dtype: DTypeLike) -> np.ndarray | None:
+        """Its initial value, or None if that is random."""
+        if self.init in ("normal", "residual"):
+            return None
+        values = np.arange(self.size) if self.init == "range" else np.full(self.shape, self.init == "ones")
+        return values.astype(self.dtype or dtype)
+
+
+def stored_as(name: str, source: str, shape: tuple[int, ...], init: Init = "normal") -> WeightSpec:
+    """A weight that is one published tensor, and that every device holds whole."""
+    return WeightSpec(name, shape, (Source(source, shape),), init)
+
+
+def shapes_of(specs: Iterable[WeightSpec]) -> dict[str, tuple[int, ...]]:
+    return {spec.name: spec.shape for spec in specs}
+
+
+def projections_of(specs: Iterable[WeightSpec]) -> list[WeightSpec]:
+    return [spec.projection for spec in specs if spec.projection is not None]
