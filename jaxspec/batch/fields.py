@@ -14,6 +14,12 @@ INTEGER_FIELDS = (
     *("n", "top_k", "seed", "min_tokens", "max_tokens", "max_completion_tokens"),
     *("logprobs", "prompt_logprobs"),
 )
+# These options change what the model is given, and not how its answer is sampled. Only the first two are supported.
+PROMPT_OPTIONS = (
+    *("chat_template_kwargs", "tools"),
+    *("add_generation_prompt", "add_special_tokens", "chat_template", "continue_final_message", "documents"),
+    *("functions", "multi_modal_data", "prompt_embeds", "reasoning_effort", "suffix", "truncate_prompt_tokens"),
+)
 
 # These options of other programs would change the result. Each has the values at which it asks for nothing.
 # A null, an empty string, an empty list and an empty object ask for nothing in any of them.

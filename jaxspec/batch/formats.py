@@ -28,7 +28,8 @@ class Format(StrEnum):
     TEXT = "text"
 
 
-def detect_format(source: Source, column: str | None) -> Format:
+def detect_format(source: Source, column: str | None, *, refuse_titled_array: bool = True) -> Format:
+    """If `refuse_titled_array` is false, a JSON array below other text may be taken for lines of plain text."""
     if source.magic == b"PAR1" or source.suffix == ".parquet":
         return Format.PARQUET
     for magic, advice in _UNSUPPORTED_SIGNATURES.items():
@@ -48,7 +49,8 @@ def detect_format(source: Source, column: str | None) -> Format:
     if re.match(r'\{\s*\n\s*"', head):
         raise ValueError(f"{source.name} spreads an object over lines; write one object a line, or a JSON array")
     first_object = objects.index(True) if any(objects) else len(lines)
-    if any(re.match(r'\s*\[\s*\{\s*"', "".join(lines[start:])) for start in range(1, first_object)):
+    is_titled_array = any(re.match(r'\s*\[\s*\{\s*"', "".join(lines[start:])) for start in range(1, first_object))
+    if is_titled_array and refuse_titled_array:
         raise ValueError(f"{source.name} has {lines[0][:40]!r} above its JSON array; delete that, or pass --format")
     if is_named_json or any(objects[:1]) or 2 * sum(objects) > len(objects):
         return Format.JSONL

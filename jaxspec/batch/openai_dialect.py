@@ -12,7 +12,7 @@ from jaxspec.sampling_params import MAX_LOGPROBS
 
 CHAT_URL = "/v1/chat/completions"
 COMPLETIONS_URL = "/v1/completions"
-_ROW_FIELDS = ("custom_id", "method", "url", "body")
+ROW_FIELDS = ("custom_id", "method", "url", "body")
 # These fields cannot change a result at any value, so they are accepted and ignored.
 _WITHOUT_EFFECT = {
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "stream_options"),
@@ -104,7 +104,7 @@ def _record(row: Row, status_code: int, body: Record | None, error: Record | Non
         "response": {"status_code": status_code, "request_id": f"req_{row.number}", "body": body},
         "error": error,
     }
-    return record | copied_fields(row, used=_ROW_FIELDS, reserved={"line", *record})
+    return record | copied_fields(row, used=ROW_FIELDS, reserved={"line", *record})
 
 
 def _chat_content(sample: CompletionOutput, alternatives: int, token_bytes: TokenBytes) -> Record:

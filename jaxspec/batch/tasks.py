@@ -40,6 +40,13 @@ class Shard:
         return (row.number - 1) % self.count == self.index
 
 
+def detect_dialect(source: Source, file_format: Format, column: str | None, defaults: Defaults, model: str) -> Dialect:
+    first_rows = [is_openai_row(row) for row in islice(read_rows(source, file_format, column), DIALECT_WITHIN_ROWS)]
+    if not first_rows:
+        raise ValueError(f"{source.name} has no rows")
+    return OpenAIDialect(defaults, model) if any(first_rows) and column is None else PlainDialect(defaults, column)
+
+
 class Tasks:
     """The tasks of one shard. Each iteration reads the input again, so that no rows are kept in memory."""
 
@@ -49,11 +56,7 @@ class Tasks:
         self._source = source
         self._shard = shard
         self._rows = lambda: read_rows(source, file_format, column)
-        first_rows = [is_openai_row(row) for row in islice(self._rows(), DIALECT_WITHIN_ROWS)]
-        if not first_rows:
-            raise ValueError(f"{source.name} has no rows")
-        is_openai = any(first_rows) and column is None
-        self.dialect: Dialect = OpenAIDialect(defaults, model) if is_openai else PlainDialect(defaults, column)
+        self.dialect = detect_dialect(source, file_format, column, defaults, model)
 
     def __iter__(self) -> Iterator[Task]:
         with closing(_SeenIds()) as seen:

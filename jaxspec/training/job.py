@@ -1,6 +1,5 @@
 """A training run from start to end: answer the prompts, train, predict, save."""
 
-import hashlib
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from rich.progress import Progress
 
 from jaxspec import checks
 from jaxspec.batch.progress import say
-from jaxspec.batch.resume import model_fingerprint
+from jaxspec.batch.resume import MODEL_FILES, OTHER_MODEL_FILES, model_fingerprint
 from jaxspec.config import EngineConfig
 from jaxspec.engine.device.startup import default_dtype, start_jax
 from jaxspec.loading.checkpoint import Checkpoint, load_weights, open_checkpoint
@@ -24,7 +23,7 @@ from jaxspec.training.answers import collect_answers
 from jaxspec.training.examples import Answer
 from jaxspec.training.new_head import finished_weights, head_config
 from jaxspec.training.optimizer import TrainState
-from jaxspec.training.prompts import read_prompts
+from jaxspec.training.prompts import prompts_hash, read_prompts
 from jaxspec.training.run_folder import RunFolder
 from jaxspec.training.settings import Settings
 from jaxspec.training.trainer import Trainer
@@ -49,17 +48,19 @@ class Job:
 def train_drafter(job: Job) -> SpeculativeMetrics:
     """Returns what the engine should measure on the held-out prompts."""
     target = _checked_target(job)
-    prompts = read_prompts(job.prompts, job.column, job.chat, job.engine.model)
-    answer_settings = {
-        "model": model_fingerprint(job.engine.model) or f"{target.name}@{target.folder.name}",
-        "prompts": hashlib.sha256("".join(prompts).encode()).hexdigest()[:16],
-        "max_tokens": job.max_tokens,
-    } | {name: getattr(job.engine, name) for name in ("tokenizer", "dtype", "max_model_len", "quantization")}
     output = job.output.resolve()
     run = RunFolder(output.with_name(f"{output.name}.training"), job.settings)
+    prompts = read_prompts(job.prompts, job.column, job.chat, run.answers_version())
+    answer_settings = {
+        "model": model_fingerprint(job.engine.model) or f"{target.name}@{target.folder.name}",
+        "other_model_files": model_fingerprint(job.engine.model, OTHER_MODEL_FILES),
+        "tokenizer_files": model_fingerprint(job.engine.tokenizer, MODEL_FILES + OTHER_MODEL_FILES),
+        "prompts": prompts_hash(prompts),
+        "max_tokens": job.max_tokens,
+    } | {name: getattr(job.engine, name) for name in ("tokenizer", "dtype", "max_model_len", "quantization")}
 
     with run.opened(answer_settings):
-        answers = collect_answers(run.answers, job.engine, list(prompts.values()), job.max_tokens)
+        answers = collect_answers(run.answers, job.engine, prompts, job.max_tokens)
         training, held_out = _split(answers, job.settings)
         dtype = default_dtype(job.engine, start_jax(job.engine.gpu_memory_utilization))
         trainer = Trainer(target.config, load_weights(target, dtype), job.settings, training, held_out)

@@ -23,18 +23,28 @@ from jaxspec.loading.native import store
 from jaxspec.training.optimizer import TrainState
 from jaxspec.training.settings import Settings
 
-FORMAT_VERSION = 2  # version 2 added the checksums of the arrays' files
+# Version 2 added the arrays' checksums, two fingerprints, and a row's tools as part of its prompt. Each manifest has
+# its own version. `answers.json` is never rewritten, so a folder's prompts are always read as they were at its start.
+FORMAT_VERSION = 2
+_FINGERPRINTS_ADDED_IN_VERSION_2 = ("other_model_files", "tokenizer_files")
 _PARTS = ("weights", "mean", "variance")
 
 
 class RunFolder:
     def __init__(self, path: Path, settings: Settings) -> None:
         self.path, self.answers, self._settings = path, path / "answers.jsonl", dataclasses.asdict(settings)
+        self._answers_manifest = path / "answers.json"
+
+    def answers_version(self) -> int:
+        """Returns the format version that the folder was started with, or the newest if it does not exist yet."""
+        if not self._answers_manifest.exists():
+            return FORMAT_VERSION
+        return store.read_manifest(self._answers_manifest, FORMAT_VERSION)["format_version"]
 
     @contextmanager
     def opened(self, answer_settings: Mapping[str, Any]) -> Iterator[None]:
         """Starts the folder, or checks that it is this run's, and keeps other processes out of it."""
-        manifest = self.path / "answers.json"
+        manifest = self._answers_manifest
         if not manifest.exists():
             with store.new_folder(self.path) as staging:
                 store.write_manifest(staging / manifest.name, FORMAT_VERSION, {"settings": answer_settings})
@@ -43,7 +53,9 @@ class RunFolder:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise ValueError(f"another process is training in {self.path}") from None
-            _check_unchanged(manifest, answer_settings, {}, f"remove {self.path} to start again")
+            # A fingerprint that the folder did not record cannot be compared, so it counts as unchanged.
+            unrecorded = {name: answer_settings.get(name) for name in _FINGERPRINTS_ADDED_IN_VERSION_2}
+            _check_unchanged(manifest, answer_settings, unrecorded, f"remove {self.path} to start again")
             if saved := self._saved_steps():
                 advice = f"remove {self.path / 'step-*'} to train anew on the same answers"
                 _check_unchanged(saved[-1] / "state.json", self._settings, dataclasses.asdict(Settings()), advice)

@@ -91,6 +91,28 @@ def test_a_version_1_state_resumes(run, finished, capsys):
         np.testing.assert_allclose(weights_of(run.head)[name], weight, atol=0.02)
 
 
+def test_a_version_1_run_with_other_fields_in_its_rows_resumes_twice(run, capsys):
+    others = {"tools": [{"name": "f"}], "num_beams": 4, "suffix": "!", "chat_template_kwargs": {"x": 1}}
+    rows = [json.loads(line) | others for line in run.prompts.read_text().splitlines()]
+    run.prompts.write_text("\n".join(map(json.dumps, rows)))
+    assert run.with_version_1_state().interrupted(steps=62) == 130
+    assert json.loads((run.work / "step-62/state.json").read_text())["format_version"] == 2
+    assert run() == 0
+    messages = capsys.readouterr().err
+    assert re.findall(r"Resuming after step (\d+)", messages) == ["60", "62"]
+    assert "Answering" not in messages
+
+
+@pytest.mark.parametrize("pattern", ["jaxspec.json", "weights/d/*"])
+def test_an_edited_native_target_is_refused(run, finished, capsys, pattern):
+    shutil.copytree(finished.work, run.work)
+    run.target = shutil.copytree(run.target, run.folder / "target")
+    with next(run.target.glob(pattern)).open("ab") as file:
+        file.write(b" ")
+    assert run() == 2
+    assert "other_model_files was" in capsys.readouterr().err
+
+
 def test_an_exported_head_converts_back(finished, tmp_path):
     for source, output, layout in [
         (finished.head, "exported", "speculators"),
