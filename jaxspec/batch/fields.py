@@ -5,6 +5,7 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
+from jaxspec import vllm_options
 from jaxspec.sampling_params import SamplingParams
 
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
@@ -36,33 +37,22 @@ UNSUPPORTED_OPTIONS: dict[str, tuple[Any, ...]] = {
     "top_logprobs": (0,),
     "web_search_options": (),
     # vLLM's requests and prompts.
+    **vllm_options.SAMPLING,
     "add_generation_prompt": (True,),
-    "bad_words": (),
     "chat_template": (),
     "continue_final_message": (False,),
-    "extra_args": (),
     "extra_body": (),
     "guided_choice": (),
-    "guided_decoding": (),
     "guided_grammar": (),
     "guided_json": (),
     "guided_regex": (),
-    "length_penalty": (1,),
-    "logits_processors": (),
-    "logprob_token_ids": (),
     "lora_request": (),
     "multi_modal_data": (),
     "prompt_embeds": (),
-    "repetition_detection": (),
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
     "sampling_params": (),
-    "spaces_between_special_tokens": (True,),
     "structural_tag": (),
-    "structured_outputs": (),
-    "thinking_token_budget": (),
-    "truncate_prompt_tokens": (),
-    "use_beam_search": (False,),
     "vllm_xargs": (),
     # transformers' `generate`, and APIs modelled on it.
     "do_sample": (True,),
