@@ -14,7 +14,7 @@ from unittest import mock
 import numpy as np
 
 from jaxspec import LLM, SamplingParams
-from jaxspec.bench.models import Subject, engine_of
+from jaxspec.bench.models import EngineSetup, engine_of
 from jaxspec.config import rates_for_length
 from jaxspec.engine.device.transfer import PackedArrays
 
@@ -56,9 +56,9 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=7)
     arguments = parser.parse_args()
     for drafter, cases in CASES.items():
-        subject = Subject(arguments.shape, drafter, 3, rates_for_length(2), SIZES)
+        setup = EngineSetup(arguments.shape, drafter, 3, rates_for_length(2), SIZES)
         with ExitStack() as stack:
-            engines = [stack.enter_context(subject.load(max_model_len=length)) for length in LENGTHS]
+            engines = [stack.enter_context(setup.load(max_model_len=length)) for length in LENGTHS]
             for name, options in cases.items():
                 for batch in (1, 256):
                     # The first turn compiles, and is left out.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxspec.bench.idle import covered
+from jaxspec.bench.idle import union_length
 from jaxspec.bench.models import folder_of
 from jaxspec.cli import main
 from jaxspec.engine import build
@@ -118,4 +118,4 @@ def test_bench_throughput_runs_every_workload(tiny_model, tmp_path):
 
 
 def test_overlapping_kernels_count_once():
-    assert covered([(5, 9), (0, 2), (1, 3), (6, 7)]) == 7
+    assert union_length([(5, 9), (0, 2), (1, 3), (6, 7)]) == 7

@@ -14,11 +14,12 @@ if TYPE_CHECKING:
 Save = Callable[[int, Record], None]  # Takes a row's line number and its record.
 
 
-def answer(frontend: "Frontend", dialect: Dialect, tasks: Iterable[Task], save: Save) -> None:
+def answer_tasks(frontend: "Frontend", dialect: Dialect, tasks: Iterable[Task], save: Save) -> None:
     running: dict[Generation, Row] = {}
 
     def token_bytes(token: int) -> bytes:
-        return frontend.tokenizer.token_bytes(token)  # Looked up on use, since a frontend may have no tokenizer.
+        """Gets the tokenizer only when it is needed, since a frontend may have none."""
+        return frontend.tokenizer.token_bytes(token)
 
     def generations() -> Iterator["Generation"]:
         for row, request in tasks:

@@ -15,7 +15,7 @@ import pyarrow
 import ray
 import ray.data
 
-from jaxspec.batch.answering import Save, answer
+from jaxspec.batch.answering import Save, answer_tasks
 from jaxspec.batch.request import Dialect, Record
 from jaxspec.batch.tasks import Task
 from jaxspec.config import EngineConfig
@@ -91,7 +91,7 @@ class _Worker:
         reply = _Reply()
         try:
             reply.totals.add(self._frontend.counters, sign=-1)
-            answer(self._frontend, self._dialect, _unpack(batch), reply.records.__setitem__)
+            answer_tasks(self._frontend, self._dialect, _unpack(batch), reply.records.__setitem__)
             reply.totals.add(self._frontend.counters)
         except (ValueError, OSError, MemoryError, jax.errors.JaxRuntimeError) as error:
             return _pack(error)  # If raised here, the error would reach the user wrapped in Ray's tracebacks.

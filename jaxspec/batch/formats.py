@@ -9,7 +9,7 @@ from jaxspec.batch.json_rows import read_json_array, read_json_lines
 from jaxspec.batch.source import Row, Source, nonblank_lines, text_problem
 from jaxspec.batch.table_rows import HEADER_WITHIN_LINES, find_header, read_csv, read_parquet
 
-HEAD_CHARACTERS = 1 << 16
+PREVIEW_CHARACTERS = 1 << 16
 _UNSUPPORTED_SIGNATURES = {
     b"\x1f\x8b": "compressed with gzip; unpack it, or pipe it in with `zcat FILE | jaxspec batch -i - ...`",
     b"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it first",
@@ -38,15 +38,15 @@ def detect_format(source: Source, column: str | None, *, refuse_titled_array: bo
     if source.suffix in (".csv", ".tsv"):
         return Format.CSV
     with source.text() as stream:
-        head = stream.read(HEAD_CHARACTERS).lstrip()
-    lines = [text for text in head.split("\n") if text.strip()][:HEADER_WITHIN_LINES]
+        preview = stream.read(PREVIEW_CHARACTERS).lstrip()
+    lines = [text for text in preview.split("\n") if text.strip()][:HEADER_WITHIN_LINES]
     objects = [bool(re.match(r'\s*\{\s*"', text)) for text in lines]
     is_named_json = source.suffix in (".json", ".jsonl", ".ndjson")
 
-    if re.match(r"\[" if is_named_json else r'\[\s*[{"]', head):
+    if re.match(r"\[" if is_named_json else r'\[\s*[{"]', preview):
         is_bad_first_row = lines[0].rstrip().endswith("]") and any(objects[1:])
         return Format.JSONL if is_bad_first_row else Format.JSON
-    if re.match(r'\{\s*\n\s*"', head):
+    if re.match(r'\{\s*\n\s*"', preview):
         raise ValueError(f"{source.name} spreads an object over lines; write one object a line, or a JSON array")
     first_object = objects.index(True) if any(objects) else len(lines)
     is_titled_array = any(re.match(r'\s*\[\s*\{\s*"', "".join(lines[start:])) for start in range(1, first_object))
@@ -54,7 +54,7 @@ def detect_format(source: Source, column: str | None, *, refuse_titled_array: bo
         raise ValueError(f"{source.name} has {lines[0][:40]!r} above its JSON array; delete that, or pass --format")
     if is_named_json or any(objects[:1]) or 2 * sum(objects) > len(objects):
         return Format.JSONL
-    if "\0" in head:
+    if "\0" in preview:
         raise ValueError(f"{source.name} holds zero bytes, so it is not text, or it needs --encoding")
     header = find_header(lines, column)
     if column is not None or (header and header.line == 1):

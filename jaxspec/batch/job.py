@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxspec import checks
-from jaxspec.batch.answering import answer
+from jaxspec.batch.answering import answer_tasks
 from jaxspec.batch.formats import Format, detect_format
 from jaxspec.batch.journal import Journal, sorting_path
-from jaxspec.batch.progress import Counts, Speed, progress_bar, say, say_on_terminal
+from jaxspec.batch.progress import Counts, Speed, print_status, print_status_on_terminal, progress_bar
 from jaxspec.batch.request import DEFAULT_MAX_TOKENS, Defaults, Record, Request
 from jaxspec.batch.resume import MODEL_FILES, OTHER_MODEL_FILES, lock_resume_file, model_fingerprint, resume_path
 from jaxspec.batch.source import Source, open_source, quoted
@@ -71,7 +71,7 @@ def run_job(job: Job) -> int:
             journal.load(last_line)
             notes = [f"{journal.num_rows:,} from an earlier run"] if journal.num_rows else []
             if runnable and journal.num_rows < total:
-                say_on_terminal(
+                print_status_on_terminal(
                     f"{total:,} rows, {total - runnable:,} invalid, {journal.num_rows:,} done. Loading the model."
                 )
                 notes.append(_generate(job, tasks, journal, total))
@@ -82,9 +82,9 @@ def run_job(job: Job) -> int:
                             journal.append(row.line, tasks.dialect.failure(row, str(problem)))
 
     counts = f"{total - journal.num_failed:,} of {total:,} rows succeeded, {journal.num_failed:,} failed"
-    say("; ".join([f"{quoted(job.output)}: {counts}", *notes]))
+    print_status("; ".join([f"{quoted(job.output)}: {counts}", *notes]))
     if journal.first_failure:
-        say("First failure, on line {}: {}".format(*journal.first_failure))
+        print_status("First failure, on line {}: {}".format(*journal.first_failure))
     return journal.num_failed
 
 
@@ -100,7 +100,7 @@ def _generate(job: Job, tasks: Tasks, journal: Journal, total: int) -> str:
             counters, save_all = stack.enter_context(workers)
         else:
             frontend = stack.enter_context(load_frontend(job.engine))
-            counters, save_all = frontend.counters, partial(answer, frontend, tasks.dialect, missing)
+            counters, save_all = frontend.counters, partial(answer_tasks, frontend, tasks.dialect, missing)
         speed = Speed(counters)
         with _writing_output(journal, job.output), progress_bar(speed, journal.num_rows, total) as show_progress:
 
@@ -143,7 +143,7 @@ def _writing_output(journal: Journal, output: Path) -> Iterator[None]:
     except OSError as error:
         raise OSError(f"{error.strerror or error}. {journal.num_rows:,} {saved}") from error
     except KeyboardInterrupt:
-        say(f"Interrupted. {journal.num_rows:,} {saved}")
+        print_status(f"Interrupted. {journal.num_rows:,} {saved}")
         raise
 
 
@@ -171,7 +171,7 @@ def _check_output_suffix(job: Job, output: Path) -> None:
             raise ValueError(f"the output is JSON Lines, so it cannot be named {name}; use the suffix .jsonl")
     elif suffix != ".json":  # Many tools write JSON Lines under this suffix, so it is allowed.
         return
-    say(f"Despite its name, {name} holds JSON Lines: one object on each line.")
+    print_status(f"Despite its name, {name} holds JSON Lines: one object on each line.")
 
 
 def _settings(job: Job, source: Source, file_format: Format) -> dict[str, Any]:

@@ -24,14 +24,14 @@ class Counts(Protocol):
     def accepted_drafts(self) -> int: ...
 
 
-def say(message: str) -> None:
+def print_status(message: str) -> None:
     """Prints a message with its control characters escaped, since it may quote the user's data."""
     print(printable(message), file=sys.stderr)
 
 
-def say_on_terminal(message: str) -> None:
+def print_status_on_terminal(message: str) -> None:
     if sys.stderr.isatty():
-        say(message)
+        print_status(message)
 
 
 class Speed(progress.ProgressColumn):

@@ -11,7 +11,7 @@ import pyarrow
 from ray.data.block import BlockAccessor
 
 from jaxspec import checks
-from jaxspec.batch.answering import answer
+from jaxspec.batch.answering import answer_tasks
 from jaxspec.batch.fields import SAMPLING_FIELDS
 from jaxspec.batch.formats import restore_integers
 from jaxspec.batch.plain_dialect import PlainDialect
@@ -53,7 +53,7 @@ class Predictor:
         table = BlockAccessor.for_block(BlockAccessor.batch_to_block(batch)).to_arrow()
         tasks = [self._task(Row(index, _to_python(fields))) for index, fields in enumerate(table.to_pylist())]
         by_index: dict[int, Record] = {}
-        answer(self._frontend, self._dialect, tasks, by_index.__setitem__)
+        answer_tasks(self._frontend, self._dialect, tasks, by_index.__setitem__)
         results = [_result(by_index[index]) for index in range(len(tasks))]
 
         names = table.column_names

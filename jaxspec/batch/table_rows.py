@@ -42,15 +42,15 @@ def find_header(lines: Sequence[str], column: str | None) -> Header | None:
 
 
 def read_csv(stream: TextIO, column: str | None) -> Iterator[Row]:
-    head = list(itertools.islice(stream, HEADER_WITHIN_LINES))
-    header = find_header(head, column)
+    first_lines = list(itertools.islice(stream, HEADER_WITHIN_LINES))
+    header = find_header(first_lines, column)
     if header is None:
-        if first_line := next(filter(None, map(str.strip, itertools.chain(head, stream))), None):
+        if first_line := next(filter(None, map(str.strip, itertools.chain(first_lines, stream))), None):
             raise _no_prompt_column(column, f"the first line is {first_line[:200]!r}")
         return
     names = _field_names(header.cells, column)
     is_spaced = len(names) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])  # As in "id, prompt".
-    body = itertools.chain(head[header.line :], stream)
+    body = itertools.chain(first_lines[header.line :], stream)
     reader = csv.reader(body, delimiter=header.delimiter, skipinitialspace=is_spaced, strict=True)
     while True:
         line = header.line + reader.line_num + 1

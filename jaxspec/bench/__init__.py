@@ -1,1 +1,1 @@
-"""Benchmarks. They use random weights and synthetic acceptance, and say so in every row."""
+"""The benchmarks. They use random weights and synthetic acceptance, and label their results accordingly."""

@@ -1,4 +1,7 @@
-"""The least time that a step could take on this device, given its memory bandwidth and its matmul rate."""
+"""The floor: the least time that a step could take, given the device's memory bandwidth and its matmul rate.
+
+It counts only projections and caches. Norms, biases, embedding lookups and sampling are left out.
+"""
 
 import functools
 import time
@@ -40,7 +43,7 @@ def measure_rates(dtype: DTypeLike) -> DeviceRates:
 def floor_seconds(
     config: StepConfig, rates: DeviceRates, dtype: DTypeLike, batch: int, context: int, depth: int, *, fp8: bool = False
 ) -> float:
-    """The floor of a decoding step, from the bytes and operations of the target's pass and the drafter's passes."""
+    """Returns the floor of a decoding step, which is the target's pass and the drafter's passes together."""
     passes = [Pass(config.target.weights(), config.target.caches(), depth + 1)]
     passes += [] if config.drafter is None else config.drafter.passes(depth)
     work = [_bytes_and_flops(each, dtype, batch, context, fp8) for each in passes]
@@ -48,7 +51,7 @@ def floor_seconds(
 
 
 def prefill_floor_seconds(model: Model, rates: DeviceRates, dtype: DTypeLike, tokens: int) -> float:
-    """A token attends to half of the prompt on average, and only the last one needs logits."""
+    """Returns the floor of a prefill. A token attends to half the prompt on average, and only the last needs logits."""
     num_bytes, flops = _bytes_and_flops(Pass(model.weights(), model.caches(), tokens), dtype, 1, tokens // 2, fp8=False)
     return rates.seconds_for(num_bytes, flops - 2 * (tokens - 1) * model.vocab_size * model.hidden_size)
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.bench.floor import measure_rates, prefill_floor_seconds
-from jaxspec.bench.models import Row, Subject, engine_of, timing_columns
+from jaxspec.bench.models import EngineSetup, Row, engine_of, timing_columns
 from jaxspec.bench.step import StepCase, measure_step
 from jaxspec.bench.throughput import time_generate
 from jaxspec.engine.device import plans
@@ -20,7 +20,7 @@ from jaxspec.sampling.rows import Rows
 from jaxspec.sampling.sampler import sample
 
 TARGET, EAGLE = "llama-3.1-8b", "eagle3-llama-3.1-8b"
-STEPS = [
+STEP_CASES = [
     StepCase(TARGET),
     StepCase(TARGET, EAGLE, depth=3),
     StepCase(TARGET, EAGLE, depth=3, context=16384),
@@ -38,7 +38,7 @@ RUNS = 5
 
 
 def headline(acceptance_length: float, steps: int, options: dict[str, Any], profile: Path | None) -> Iterator[Row]:
-    for case in STEPS:
+    for case in STEP_CASES:
         yield measure_step(case, acceptance_length, steps, options, profile)
     for batch_invariant in (False, True):
         yield measure_prefill(TARGET, 8192, options | {"batch_invariant": batch_invariant})
@@ -46,27 +46,27 @@ def headline(acceptance_length: float, steps: int, options: dict[str, Any], prof
 
 
 def measure_prefill(shape: str, tokens: int, options: dict[str, Any]) -> Row:
-    """One prompt through `generate`, up to its first token."""
-    subject = Subject(shape, "none", 0, (), options)
-    with subject.load(max_num_seqs=1, max_model_len=tokens + 1, enable_prefix_caching=False) as llm:
+    """Times `generate` for one prompt, up to its first token."""
+    setup = EngineSetup(shape, "none", 0, (), options)
+    with setup.load(max_num_seqs=1, max_model_len=tokens + 1, enable_prefix_caching=False) as llm:
         runner = engine_of(llm).runner
         seconds = statistics.median([time_generate(llm, [tokens], [1]) for _ in range(1 + RUNS)][1:])
         rates = measure_rates(str(runner.dtype))
         floor = prefill_floor_seconds(runner.config.target, rates, runner.dtype, tokens)
-        row = subject.labels(llm) | {"case": "prefill", "batch": 1, "context": tokens}
+        row = setup.labels(llm) | {"case": "prefill", "batch": 1, "context": tokens}
         return row | timing_columns(seconds, floor, rates) | {"tokens_per_s": tokens / seconds}
 
 
 def measure_top_p(rows: int, vocab: int, calls: int = 100) -> Row:
-    """The sampler alone, at temperature 1 and a top_p of 0.9, on standard normal logits."""
+    """Times the sampler alone, at temperature 1 and a top_p of 0.9, on standard normal logits."""
     slots: Any = plans.blank_slots(rows, 1)
     slots.running[:], slots.settings.key[:, 1] = True, np.arange(rows)
     for name, value in {"temperature": 1, "repetition_penalty": 1, "top_p": 0.9}.items():
         getattr(slots.settings, name)[:] = value
 
     def draw(logits: jax.Array, slots: Any) -> jax.Array:
-        nothing = jnp.zeros((rows, 0), jnp.int32)
-        return sample(logits, nothing, Rows(slots, jnp.arange(rows), nothing, context=1))
+        no_tokens = jnp.zeros((rows, 0), jnp.int32)
+        return sample(logits, no_tokens, Rows(slots, jnp.arange(rows), no_tokens, context=1))
 
     program = jax.jit(draw, compiler_options=ONE_GRAPH)
     logits, slots = jax.random.normal(jax.random.key(0), (rows, 1, vocab)), jax.device_put(slots)

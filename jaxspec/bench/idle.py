@@ -1,4 +1,4 @@
-"""How much of a run the GPU spends idle, from a profiler trace."""
+"""Measures the share of a run that the GPU spends idle, from a profiler trace."""
 
 import tempfile
 from collections.abc import Callable, Iterable
@@ -8,7 +8,7 @@ import jax
 
 
 def idle_share(run: Callable[[], float]) -> float | None:
-    """`run` returns its own duration in seconds. All of it counts as idle but the time with a kernel running."""
+    """Returns the share of time in which no kernel runs, or None without a GPU. `run` returns its own seconds."""
     if jax.default_backend() != "gpu":
         return None
     options = jax.profiler.ProfileOptions()
@@ -20,13 +20,13 @@ def idle_share(run: Callable[[], float]) -> float | None:
     devices = [plane for plane in trace.planes if plane.name.startswith("/device:GPU")]
     streams = [line for plane in devices for line in plane.lines if line.name.startswith("Stream")]
     spans = [(event.start_ns, event.end_ns) for line in streams for event in line.events]
-    return 1 - covered(spans) * 1e-9 / seconds
+    return 1 - union_length(spans) * 1e-9 / seconds
 
 
-def covered(spans: Iterable[tuple[float, float]]) -> float:
-    """The length of the spans' union."""
-    total, reached = 0.0, -float("inf")
+def union_length(spans: Iterable[tuple[float, float]]) -> float:
+    """Returns the total length of the spans, counting overlaps once."""
+    total, latest_end = 0.0, -float("inf")
     for start, end in sorted(spans):
-        total += max(0, end - max(start, reached))
-        reached = max(reached, end)
+        total += max(0, end - max(start, latest_end))
+        latest_end = max(latest_end, end)
     return total

@@ -1,4 +1,4 @@
-"""What a benchmark runs: an engine with random weights at a published model's shape."""
+"""Builds and describes the engines that benchmarks run, which have random weights in a published model's shape."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,31 +16,34 @@ Row = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Subject:
+class EngineSetup:
+    """The target, the drafter and the options of an engine to measure."""
+
     shape: str
     drafter: str
-    depth: int | None  # None lets the engine choose
-    rates: tuple[float, ...]  # of synthetic acceptance; entry i is the chance that i + 1 drafts pass
+    depth: int | None  # None lets the engine choose.
+    acceptance_rates: tuple[float, ...]  # Entry i is the synthetic chance that i + 1 drafts are accepted.
     options: dict[str, Any]
     packs_accepted_tokens: bool = False
 
     def load(self, **options: Any) -> LLM:
         speculative = None
         if self.drafter != "none":
+            rates = (self.acceptance_rates + (0.0,) * MAX_DEPTH)[: MAX_DEPTH if self.depth is None else self.depth]
             speculative = {
                 "model": folder_of(self.drafter),
                 "num_speculative_tokens": self.depth,
                 "disable_padded_drafter_batch": self.packs_accepted_tokens,
                 "rejection_sample_method": "synthetic",
-                "synthetic_acceptance_rates": (self.rates + (0.0,) * MAX_DEPTH)[
-                    : MAX_DEPTH if self.depth is None else self.depth
-                ],
+                "synthetic_acceptance_rates": rates,
             }
         options = self.options | options | {"load_format": "dummy", "skip_tokenizer_init": True}
         return LLM(folder_of(self.shape), speculative_config=speculative, **options)
 
     def labels(self, llm: LLM) -> Row:
-        runner, drafts = engine_of(llm).runner, self.drafter != "none"
+        """Returns the columns that say what was measured."""
+        runner, has_drafter = engine_of(llm).runner, self.drafter != "none"
+        first_rates = " ".join(f"{rate:.2g}" for rate in self.acceptance_rates[:3])
         return {
             "device": jax.devices()[0].device_kind,
             "shape": self.shape,
@@ -50,9 +53,9 @@ class Subject:
             "quantization": llm._frontend.config.quantization,
             "batch_invariant": llm._frontend.config.batch_invariant,
             "drafter": self.drafter,
-            "depth": 0 if not drafts else "adaptive" if self.depth is None else self.depth,
+            "depth": 0 if not has_drafter else "adaptive" if self.depth is None else self.depth,
             "disable_padded_drafter_batch": self.packs_accepted_tokens or None,
-            "acceptance": f"synthetic {' '.join(f'{rate:.2g}' for rate in self.rates[:3])}" if drafts else None,
+            "acceptance": f"synthetic {first_rates}" if has_drafter else None,
         }
 
 
@@ -77,6 +80,7 @@ def default_shape() -> str:
 
 
 def folder_of(name: str) -> str:
+    """Returns the folder of a built-in shape. A hub id, a path or "ngram" is returned unchanged."""
     shapes = {folder.name: str(folder) for folder in (Path(__file__).parent / "shapes").iterdir()}
     if name.lower() not in shapes and name != "ngram" and "/" not in name and not Path(name).exists():
         raise ValueError(f"unknown shape {name!r}; use one of {', '.join(sorted(shapes))}, a hub id or a folder")

@@ -10,14 +10,15 @@ from jaxspec.bench.models import Row
 from jaxspec.text.terminal import printable
 
 SUFFIXES = (".png", ".svg")
-WORK = ("device", "shape", "case", "drafter", "depth", "batch", "context", "dtype", "quantization")  # sets the floor
-OURS, PEERS = "#2a6fbb", "#9aa0a6"
-# Names are drawn as they are, and the same rows give the same file.
+# Rows that agree in these columns do the same work, and so have the same floor.
+FLOOR_COLUMNS = ("device", "shape", "case", "drafter", "depth", "batch", "context", "dtype", "quantization")
+JAXSPEC_COLOR, PEER_COLOR = "#2a6fbb", "#9aa0a6"
+# These settings keep names from being parsed as TeX, and make the same rows give the same file.
 STYLE: Any = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none", "svg.hashsalt": "jaxspec"}
 
 
 def check(path: Path) -> None:
-    """Raises now what `plot` would raise after the benchmark."""
+    """Raises ValueError if the plot cannot be written, so that this is known before the benchmark runs."""
     if path.suffix.lower() not in SUFFIXES:
         raise ValueError(f"a plot's name must end in {' or '.join(SUFFIXES)}, not {path.name!r}")
     if not path.parent.is_dir():
@@ -29,7 +30,7 @@ def check(path: Path) -> None:
 
 
 def plot(rows: Sequence[Row], path: Path) -> None:
-    """A row without a floor takes that of a row that does the same work, and is drawn beside it."""
+    """Draws a bar for each row. A row without a floor uses that of a row with the same work, and is drawn beside it."""
     check(path)
     if not rows:
         raise ValueError("there are no rows to plot")
@@ -38,20 +39,22 @@ def plot(rows: Sequence[Row], path: Path) -> None:
 
     groups: dict[tuple[object, ...], list[Row]] = {}
     for row in rows:
-        groups.setdefault(_work(row), []).append(row)
-    floors = {_work(row): row["floor_ms"] for row in rows if row.get("floor_ms")}
+        groups.setdefault(_floor_key(row), []).append(row)
+    floors = {_floor_key(row): row["floor_ms"] for row in rows if row.get("floor_ms")}
     rows = [row for group in groups.values() for row in group]
-    shares = [100 * (row.get("floor_ms") or floors.get(_work(row), 0)) / row["step_ms"] for row in rows]
+    shares = [100 * (row.get("floor_ms") or floors.get(_floor_key(row), 0)) / row["step_ms"] for row in rows]
     notes = [
         f"{row['step_ms']:.2f} ms, " + (f"{share:.0f}%" if share else "no floor")
         for row, share in zip(rows, shares, strict=True)
     ]
-    title, labels = _describe(rows)
+    title, labels = _title_and_labels(rows)
 
     with matplotlib.rc_context(STYLE):
         figure = Figure(figsize=(6, 0.4 + 0.4 * len(rows)))
         axes = figure.subplots()
-        bars = axes.barh(range(len(rows)), shares, 0.65, color=[PEERS if _is_peer(row) else OURS for row in rows])
+        bars = axes.barh(
+            range(len(rows)), shares, 0.65, color=[PEER_COLOR if _is_peer(row) else JAXSPEC_COLOR for row in rows]
+        )
         axes.bar_label(bars, notes, padding=4, fontsize=9, bbox={"color": "white", "pad": 1})
         axes.axvline(100, color="black", linewidth=0.8, linestyle=":")
         axes.set_yticks(range(len(rows)), labels, fontsize=9)
@@ -62,16 +65,16 @@ def plot(rows: Sequence[Row], path: Path) -> None:
         figure.savefig(path, dpi=150, bbox_inches="tight", metadata={"Date": None})
 
 
-def _work(row: Row) -> tuple[object, ...]:
-    return tuple(row.get(name) for name in WORK)
+def _floor_key(row: Row) -> tuple[object, ...]:
+    return tuple(row.get(name) for name in FLOOR_COLUMNS)
 
 
 def _is_peer(row: Row) -> bool:
     return row.get("engine") not in (None, "jaxspec")
 
 
-def _describe(rows: Sequence[Row]) -> tuple[str, list[str]]:
-    """The title says what all rows share, and each label the rest."""
+def _title_and_labels(rows: Sequence[Row]) -> tuple[str, list[str]]:
+    """Returns a title with the phrases that all rows share, and for each row a label with its other phrases."""
     phrases = [_phrases(row) for row in rows]
     shared = [phrase for phrase in phrases[0] if all(phrase in others for others in phrases)]
     devices = list(dict.fromkeys(row["device"] for row in rows))

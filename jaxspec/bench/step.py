@@ -1,4 +1,4 @@
-"""The bare step: one compiled program in a loop, with no scheduler and no results read."""
+"""Times the bare step: one compiled program in a loop, without the scheduler and without reading results."""
 
 import functools
 import statistics
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.bench.floor import floor_seconds, measure_rates
-from jaxspec.bench.models import Row, Subject, engine_of, folder_of, timing_columns
+from jaxspec.bench.models import EngineSetup, Row, engine_of, folder_of, timing_columns
 from jaxspec.config import rates_for_length
 from jaxspec.engine.device import plans
 from jaxspec.engine.device.startup import start_jax
@@ -27,8 +27,8 @@ PAGE_SIZE = 64
 
 class StepTiming(NamedTuple):
     seconds: float
-    host_seconds: float  # until the call returns, from an idle device
-    tokens_per_step: float  # for each row
+    host_seconds: float  # How long the call takes to return when the device is idle.
+    tokens_per_step: float  # The mean for one row.
     mean_context: int
 
 
@@ -56,7 +56,7 @@ def length_after(context: int, depth: int, steps: int) -> int:
 
 
 def default_steps() -> int:
-    """A run starts with an idle device, and on a GPU the first launch takes as long as a step or two."""
+    """A GPU needs longer runs, because each starts idle and its first launch takes as long as a step or two."""
     return 20 if start_jax().platform == "cpu" else 100
 
 
@@ -70,8 +70,8 @@ def measure_step(
         batch * -(-length // PAGE_SIZE), -(-max_model_len // PAGE_SIZE), options["num_gpu_blocks_override"] or 0
     )
     sizes = {"max_num_seqs": batch, "max_model_len": max_model_len, "num_gpu_blocks_override": pages}
-    subject = Subject(shape, drafter, depth, rates_for_length(acceptance_length), options, packs_accepted_tokens)
-    with subject.load(**sizes, quantization=quantization, batch_invariant=batch_invariant) as llm:
+    setup = EngineSetup(shape, drafter, depth, rates_for_length(acceptance_length), options, packs_accepted_tokens)
+    with setup.load(**sizes, quantization=quantization, batch_invariant=batch_invariant) as llm:
         runner = engine_of(llm).runner
         _fill_caches(llm)
         timing, rates = time_steps(llm, batch, context, depth, steps), measure_rates(str(runner.dtype))
@@ -81,7 +81,7 @@ def measure_step(
         is_fp8 = quantization == "fp8"
         floor = floor_seconds(runner.config, rates, runner.dtype, batch, timing.mean_context, depth, fp8=is_fp8)
         memory = runner.programs[runner.decode_shape(batch, depth, length)].memory_analysis()
-        return subject.labels(llm) | {
+        return setup.labels(llm) | {
             "batch": batch,
             "context": context,
             "max_model_len": max_model_len,
@@ -114,7 +114,7 @@ def time_steps(llm: LLM, batch: int, context: int, depth: int, steps: int, runs:
     plan = jax.device_put(PackedArrays.pack(plans.decode_plan(leases, limits, shape.size, shape.table_width)))
 
     times, host_times = [], []
-    for count in [3] + [steps] * runs:  # the first run warms up, and the median of the rest is reported
+    for count in [3] + [steps] * runs:  # The first run warms up, and the median of the rest is reported.
         runner.admit(leases)
         jax.block_until_ready(runner.state)
         start = time.perf_counter()
@@ -130,7 +130,7 @@ def time_steps(llm: LLM, batch: int, context: int, depth: int, steps: int, runs:
 
 
 def _fill_caches(llm: LLM) -> None:
-    """A GPU computes faster on zeros than on real values."""
+    """Fills the caches with random values, because a GPU computes faster on zeros than on real data."""
     runner = engine_of(llm).runner
     caches, drafter = jax.tree.map(_random_like, (runner.state.caches, runner.state.drafter))
     runner.state = runner.state._replace(caches=caches, drafter=drafter)

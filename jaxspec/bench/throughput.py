@@ -1,4 +1,4 @@
-"""`LLM.generate` under several workloads, each beside what it should be compared with."""
+"""Times `LLM.generate` under several workloads, and compares it with a baseline where there is one."""
 
 import statistics
 import time
@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 
 from jaxspec.bench.idle import idle_share
-from jaxspec.bench.models import Row, Subject, engine_of
+from jaxspec.bench.models import EngineSetup, Row, engine_of
 from jaxspec.bench.step import PAGE_SIZE, time_steps
 from jaxspec.llm import LLM
 from jaxspec.sampling_params import SamplingParams
@@ -20,7 +20,7 @@ FIXED_DEPTHS = (1, 2, 3, 5)
 
 
 @dataclass(frozen=True)
-class Load:
+class RequestSizes:
     batches: list[int]
     prompt_len: int
     output_len: int
@@ -28,8 +28,8 @@ class Load:
     max_model_len: int | None
 
     @property
-    def options(self) -> dict[str, Any]:
-        """The same sizes for every engine of a run, so that they share their compiled programs."""
+    def engine_options(self) -> dict[str, Any]:
+        """Every engine of a run gets the same sizes, so that they share their compiled programs."""
         length, slots = max(self.max_model_len or 0, 2 * (self.prompt_len + self.output_len)), max(self.batches)
         pages = slots * (-(-length // PAGE_SIZE) + 1)
         return {
@@ -41,13 +41,13 @@ class Load:
         }
 
 
-class Decoding(NamedTuple):
+class DecodeTiming(NamedTuple):
     seconds: float
     tokens: int
     steps: int
 
 
-def measure(subject: Subject, workloads: Sequence[str], load: Load) -> Iterator[Row]:
+def measure(setup: EngineSetup, workloads: Sequence[str], sizes: RequestSizes) -> Iterator[Row]:
     measurers = {
         "decode": _decode,
         "mixed": _mixed,
@@ -56,125 +56,133 @@ def measure(subject: Subject, workloads: Sequence[str], load: Load) -> Iterator[
         "warmup": _warmup,
         "startup": _startup,
     }
-    if "depth" in workloads and subject.drafter == "none":
+    if "depth" in workloads and setup.drafter == "none":
         raise ValueError("the depth workload needs a --drafter")
     for workload in workloads:
-        for row in measurers[workload](subject, load):
+        for row in measurers[workload](setup, sizes):
             yield {"workload": str(workload)} | row
 
 
-def _decode(subject: Subject, load: Load) -> Iterator[Row]:
-    """Steps per second while decoding, beside the bare loop's over the same contexts."""
+def _decode(setup: EngineSetup, sizes: RequestSizes) -> Iterator[Row]:
+    """Compares the time of a decoding step in `generate` with the bare step's, over the same contexts."""
     bare: dict[int, float] = {}
     for run_ahead in (True, False):
-        with subject.load(**load.options, async_scheduling=run_ahead) as llm:
+        with setup.load(**sizes.engine_options, async_scheduling=run_ahead) as llm:
             depth = engine_of(llm).policy.max_depth
-            _warm_up(llm, load, [depth])
-            for batch in load.batches:
-                run = _decoding(llm, batch, load, runs=1)
+            _warm_up(llm, sizes, [depth])
+            for batch in sizes.batches:
+                run = _time_decoding(llm, batch, sizes, runs=1)
                 if batch not in bare:
-                    bare[batch] = time_steps(llm, batch, load.prompt_len, depth, run.steps, runs=1).seconds
+                    bare[batch] = time_steps(llm, batch, sizes.prompt_len, depth, run.steps, runs=1).seconds
                 step = run.seconds / run.steps
-                row = subject.labels(llm) | {"async_scheduling": run_ahead, "batch": batch}
+                row = setup.labels(llm) | {"async_scheduling": run_ahead, "batch": batch}
                 row |= {"tokens_per_s": run.tokens / run.seconds, "step_ms": step * 1e3}
                 yield row | {"bare_step_ms": bare[batch] * 1e3, "share_of_bare": bare[batch] / step}
 
 
-def _mixed(subject: Subject, load: Load) -> Iterator[Row]:
-    """Requests of mixed lengths flow through the slots, admissions included."""
+def _mixed(setup: EngineSetup, sizes: RequestSizes) -> Iterator[Row]:
+    """Times many requests of mixed lengths, including their admission and prefill."""
     rng = np.random.default_rng(0)
-    prompts, outputs = (rng.integers(1, 2 * n, load.requests).tolist() for n in (load.prompt_len, load.output_len))
+    prompts, outputs = (rng.integers(1, 2 * n, sizes.requests).tolist() for n in (sizes.prompt_len, sizes.output_len))
     for run_ahead in (True, False):
-        with subject.load(**load.options, async_scheduling=run_ahead) as llm:
-            row = subject.labels(llm) | {"async_scheduling": run_ahead, "batch": max(load.batches)}
+        with setup.load(**sizes.engine_options, async_scheduling=run_ahead) as llm:
+            row = setup.labels(llm) | {"async_scheduling": run_ahead, "batch": max(sizes.batches)}
             llm.warmup()
             seconds = time_generate(llm, prompts, outputs)
-            row |= {"requests": load.requests, "seconds": seconds, "tokens_per_s": sum(outputs) / seconds}
+            row |= {"requests": sizes.requests, "seconds": seconds, "tokens_per_s": sum(outputs) / seconds}
             yield row | {"gpu_idle_share": idle_share(lambda: time_generate(llm, prompts, outputs))}
 
 
-def _warmup(subject: Subject, load: Load) -> Iterator[Row]:
-    """What `warmup()` costs with adaptive depth. Empty the compile cache first to see it cold."""
-    with (adaptive := replace(subject, depth=None)).load(**load.options) as llm:
+def _warmup(setup: EngineSetup, sizes: RequestSizes) -> Iterator[Row]:
+    """Times `warmup()` with adaptive depth. Empty the compile cache first to include all compilation."""
+    with (adaptive := replace(setup, depth=None)).load(**sizes.engine_options) as llm:
         start = time.perf_counter()
         llm.warmup()
         seconds, programs = time.perf_counter() - start, engine_of(llm).runner.programs
         yield adaptive.labels(llm) | {"programs": len(programs.compiled), "seconds": seconds}
 
 
-def _startup(subject: Subject, load: Load) -> Iterator[Row]:
-    """From loaded weights to the 32nd token, at the default sizes. Only a process's first workload starts afresh."""
-    with (adaptive := replace(subject, depth=None)).load() as llm:
-        yield adaptive.labels(llm) | {"seconds": time_generate(llm, [load.prompt_len], [32])}
+def _startup(setup: EngineSetup, sizes: RequestSizes) -> Iterator[Row]:
+    """Times from loaded weights to the 32nd token, at the default sizes. Run it first, so that nothing is warm."""
+    with (adaptive := replace(setup, depth=None)).load() as llm:
+        yield adaptive.labels(llm) | {"seconds": time_generate(llm, [sizes.prompt_len], [32])}
 
 
-def _latency(subject: Subject, load: Load) -> Iterator[Row]:
-    """A request for one token, with the drafter and without. The two take turns, so that drift hits both."""
-    subjects = [subject, replace(subject, drafter="none")]
-    small = replace(load, batches=[1]).options
-    with subjects[0].load(**small) as drafting, subjects[1].load(**small) as plain:
-        turns = [[time_generate(llm, [load.prompt_len], [1]) for llm in (drafting, plain)] for _ in range(LATENCY_RUNS)]
-        for each, llm, times in zip(subjects, (drafting, plain), zip(*turns, strict=True), strict=True):
-            yield each.labels(llm) | {"prompt_len": load.prompt_len, "latency_ms": statistics.median(times) * 1e3}
+def _latency(setup: EngineSetup, sizes: RequestSizes) -> Iterator[Row]:
+    """Times a request for one token, with and without the drafter. They alternate, so that drift affects both."""
+    setups = [setup, replace(setup, drafter="none")]
+    small = replace(sizes, batches=[1]).engine_options
+    with setups[0].load(**small) as drafting, setups[1].load(**small) as plain:
+        turns = [
+            [time_generate(llm, [sizes.prompt_len], [1]) for llm in (drafting, plain)] for _ in range(LATENCY_RUNS)
+        ]
+        for each, llm, times in zip(setups, (drafting, plain), zip(*turns, strict=True), strict=True):
+            yield each.labels(llm) | {"prompt_len": sizes.prompt_len, "latency_ms": statistics.median(times) * 1e3}
 
 
-def _depth(subject: Subject, load: Load) -> Iterator[Row]:
-    """Adaptive depth beside the best fixed one, and with a useless drafter beside no drafter at all."""
+def _depth(setup: EngineSetup, sizes: RequestSizes) -> Iterator[Row]:
+    """Compares adaptive depth with the best fixed depth, and, when no draft is accepted, with plain decoding."""
 
-    def row(variant: Subject, llm: LLM, batch: int) -> Row:
-        run = _decoding(llm, batch, load, runs=max(1, 8 // batch))  # a lone request needs several to even out its luck
+    def row(variant: EngineSetup, llm: LLM, batch: int) -> Row:
+        # Acceptance is random, so a small batch needs several runs for a stable mean.
+        run = _time_decoding(llm, batch, sizes, runs=max(1, 8 // batch))
         return variant.labels(llm) | {"batch": batch, "tokens_per_s": run.tokens / run.seconds}
 
-    fixed: dict[int, list[float]] = {batch: [] for batch in load.batches}
+    fixed: dict[int, list[float]] = {batch: [] for batch in sizes.batches}
     for depth in (0, *FIXED_DEPTHS):
-        variant = replace(subject, depth=depth, drafter=subject.drafter if depth else "none")
-        with variant.load(**load.options) as llm:
-            _warm_up(llm, load, FIXED_DEPTHS if depth == FIXED_DEPTHS[0] else [depth])  # together, they compile faster
-            for batch in load.batches:
+        variant = replace(setup, depth=depth, drafter=setup.drafter if depth else "none")
+        with variant.load(**sizes.engine_options) as llm:
+            # The first engine with a drafter compiles every depth, which is faster than compiling one at a time.
+            _warm_up(llm, sizes, FIXED_DEPTHS if depth == FIXED_DEPTHS[0] else [depth])
+            for batch in sizes.batches:
                 yield (result := row(variant, llm, batch))
                 fixed[batch].append(result["tokens_per_s"])
-    for variant in (replace(subject, depth=None), replace(subject, depth=None, rates=(0.0,))):
-        for batch in load.batches:
-            with variant.load(**load.options) as llm:  # a new engine, which has everything to learn
+    for variant in (replace(setup, depth=None), replace(setup, depth=None, acceptance_rates=(0.0,))):
+        for batch in sizes.batches:
+            with variant.load(**sizes.engine_options) as llm:  # A new engine has no measurements to choose by.
                 llm.warmup()
                 result = row(variant, llm, batch)
-                name, rival = ("best_fixed", max(fixed[batch])) if any(variant.rates) else ("plain", fixed[batch][0])
-                yield result | {f"share_of_{name}": result["tokens_per_s"] / rival}
+                accepts = any(variant.acceptance_rates)
+                name, baseline = ("best_fixed", max(fixed[batch])) if accepts else ("plain", fixed[batch][0])
+                yield result | {f"share_of_{name}": result["tokens_per_s"] / baseline}
 
 
-def _warm_up(llm: LLM, load: Load, depths: Sequence[int]) -> None:
-    """Only what these batches need, which is a fraction of `llm.warmup()`."""
+def _warm_up(llm: LLM, sizes: RequestSizes, depths: Sequence[int]) -> None:
+    """Compiles only the programs that these batches need, which is much quicker than `llm.warmup()`."""
     engine = engine_of(llm)
-    decodes = [engine.runner.decode_shape(batch, depth, load.prompt_len) for batch in load.batches for depth in depths]
+    decodes = [
+        engine.runner.decode_shape(batch, depth, sizes.prompt_len) for batch in sizes.batches for depth in depths
+    ]
     prefills = [shape for shape in engine.shapes() if shape.kind.startswith("prefill")]
     engine.runner.warm_up(decodes + [shape for shape in prefills if shape.table_width <= decodes[0].table_width])
 
 
-def _decoding(llm: LLM, batch: int, load: Load, runs: int) -> Decoding:
-    results: list[Decoding] = []
+def _time_decoding(llm: LLM, batch: int, sizes: RequestSizes, runs: int) -> DecodeTiming:
+    results: list[DecodeTiming] = []
     while len(results) < runs:
         programs = engine_of(llm).runner.programs.compiled
-        compiled, result = len(programs), _watch_decoding(llm, batch, load)
-        results += [result] if len(programs) == compiled else []  # compiling disturbs the run-ahead
-    return Decoding(*map(sum, zip(*results, strict=True)))
+        compiled, result = len(programs), _time_decoding_once(llm, batch, sizes)
+        if len(programs) == compiled:  # A run that compiled is discarded, since compiling stalls the run-ahead.
+            results.append(result)
+    return DecodeTiming(*map(sum, zip(*results, strict=True)))
 
 
-def _watch_decoding(llm: LLM, batch: int, load: Load) -> Decoding:
+def _time_decoding_once(llm: LLM, batch: int, sizes: RequestSizes) -> DecodeTiming:
     """Times `generate` from the last prefill until the first request ends."""
-    engine, marks = engine_of(llm), []
+    engine, readings = engine_of(llm), []
     counters, take_step = engine.counters, engine.step
-    all_prefilled = counters.prompt_tokens + batch * load.prompt_len
+    all_prefilled = counters.prompt_tokens + batch * sizes.prompt_len
 
-    def step_and_mark() -> None:
+    def step_and_record() -> None:
         take_step()
         if counters.prompt_tokens == all_prefilled and len(engine.scheduler.running) == batch:
-            marks.append((time.perf_counter(), counters.generated_tokens))
+            readings.append((time.perf_counter(), counters.generated_tokens))
 
-    with mock.patch.object(engine, "step", step_and_mark):
-        time_generate(llm, [load.prompt_len] * batch, [load.output_len] * batch)
-    if len(marks) < 2:
+    with mock.patch.object(engine, "step", step_and_record):
+        time_generate(llm, [sizes.prompt_len] * batch, [sizes.output_len] * batch)
+    if len(readings) < 2:
         raise ValueError("the batch was never decoding all at once; raise --output-len")
-    return Decoding(marks[-1][0] - marks[0][0], marks[-1][1] - marks[0][1], len(marks) - 1)
+    return DecodeTiming(readings[-1][0] - readings[0][0], readings[-1][1] - readings[0][1], len(readings) - 1)
 
 
 def time_generate(llm: LLM, prompt_lens: list[int], output_lens: list[int]) -> float:
@@ -183,7 +191,7 @@ def time_generate(llm: LLM, prompt_lens: list[int], output_lens: list[int]) -> f
         {"prompt_token_ids": rng.integers(runner.config.target.vocab_size, size=n).tolist()} for n in prompt_lens
     ]
     params = [SamplingParams(temperature=0, max_tokens=n, ignore_eos=True) for n in output_lens]
-    runner.state.slots.lengths.block_until_ready()  # steps left over from the run before
+    runner.state.slots.lengths.block_until_ready()  # Wait for steps left over from the previous run.
     start = time.perf_counter()
     outputs = llm.generate(prompts, params, use_tqdm=False)
     seconds = time.perf_counter() - start

@@ -13,7 +13,7 @@ from jaxspec.cli.generate import generate
 from jaxspec.cli.train import train_drafter
 from jaxspec.text.terminal import printable
 
-COULD_NOT_RUN = 2  # 1 is for a batch job in which some rows failed
+COULD_NOT_RUN = 2  # The exit status 1 means that some rows of a batch job failed.
 
 app = typer.Typer(
     help="Speculative decoding for LLMs in JAX.",
@@ -31,15 +31,15 @@ app.command()(train_drafter)
 
 def main(argv: list[str] | None = None) -> None:
     logging.basicConfig(format="%(name)s: %(message)s")
-    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs the traceback of an error that it then raises
+    logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs a traceback for errors that it also raises.
     try:
         app(args=argv, prog_name="jaxspec")
     except Exception as error:
         message = " ".join(str(error).splitlines())
-        # TensorStore has the same word as XLA for a full disk, and adds the system's code.
+        # TensorStore also reports a full disk as RESOURCE_EXHAUSTED, but it adds an `os_error_code`.
         if isinstance(error, MemoryError) or ("RESOURCE_EXHAUSTED" in message and "os_error_code" not in message):
             message = f"out of memory; lower --gpu-memory-utilization, --max-num-seqs or --max-model-len ({message})"
         elif not isinstance(error, ValueError | OSError):
-            traceback.print_exc()  # our fault, not the user's
+            traceback.print_exc()  # Any other exception is a bug in jaxspec.
         print(f"jaxspec: {printable(message)}", file=sys.stderr)
         sys.exit(COULD_NOT_RUN)

@@ -1,4 +1,4 @@
-"""`jaxspec bench`."""
+"""The `jaxspec bench` commands."""
 
 import enum
 import itertools
@@ -12,8 +12,8 @@ from jaxspec.config import MAX_DEPTH
 
 app = typer.Typer(help="Measure speed, with random weights and synthetic acceptance.", no_args_is_help=True)
 
-SHAPES = "llama-3.1-8b, llama-3.2-1b, qwen3-8b, smollm2-135m, or a model's hub id or folder"
-UNSWEPT = ["none"], [3], [1], [1024]
+SHAPE_HELP = "llama-3.1-8b, llama-3.2-1b, qwen3-8b, smollm2-135m, or a model's hub id or folder"
+DEFAULT_SWEEP = ["none"], [3], [1], [1024]  # The defaults of --drafter, --depth, --batch and --context.
 JsonFile = Annotated[Path | None, Option("--json", help="Also write the rows to this file.")]
 Dtype = Annotated[str, Option(help="auto, float32 or bfloat16.")]
 Kernels = Annotated[str, Option(help="auto, pallas or xla.")]
@@ -34,7 +34,7 @@ class Suite(enum.StrEnum):
 
 @app.command()
 def step(
-    shape: Annotated[list[str] | None, Option(help=f"{SHAPES}. The default suits the device.")] = None,
+    shape: Annotated[list[str] | None, Option(help=f"{SHAPE_HELP}. The default suits the device.")] = None,
     drafter: Annotated[list[str], Option(help="none, ngram or a shape.")] = ["none"],  # noqa: B006
     depth: Annotated[list[int], Option(min=0)] = [3],  # noqa: B006
     batch: Annotated[list[int], Option(min=1)] = [1],  # noqa: B006
@@ -63,13 +63,17 @@ def step(
     from jaxspec.bench.step import StepCase, default_steps, measure_step
 
     if suite and (
-        shape or quantization or batch_invariant or packs_accepted_tokens or (drafter, depth, batch, context) != UNSWEPT
+        shape
+        or quantization
+        or batch_invariant
+        or packs_accepted_tokens
+        or (drafter, depth, batch, context) != DEFAULT_SWEEP
     ):
         raise ValueError("--suite chooses the shapes, drafters, depths, batches, contexts and modes itself")
     if plot_file is not None:
         plot.check(plot_file)
     if profile is not None:
-        profile.mkdir(parents=True, exist_ok=True)  # fail now rather than after the work
+        profile.mkdir(parents=True, exist_ok=True)  # A bad path then fails before the benchmark runs.
     steps = steps or default_steps()
     options = {
         "dtype": dtype,
@@ -94,7 +98,7 @@ def step(
 @app.command()
 def throughput(
     workload: Annotated[list[Workload], Option(help="See docs/benchmarks.md.")] = [Workload.DECODE],  # noqa: B006
-    shape: Annotated[str | None, Option(help=f"{SHAPES}. The default suits the device.")] = None,
+    shape: Annotated[str | None, Option(help=f"{SHAPE_HELP}. The default suits the device.")] = None,
     drafter: Annotated[str, Option(help="none, ngram or a shape.")] = "none",
     depth: Annotated[int, Option(min=0)] = 3,
     batch: Annotated[list[int], Option(min=1, help="Requests at once; mixed runs on the greatest.")] = [1],  # noqa: B006
@@ -107,11 +111,11 @@ def throughput(
     kernels: Kernels = "auto",
     json_file: JsonFile = None,
 ) -> None:
-    """Time `LLM.generate`, host and all."""
-    from jaxspec.bench.models import Subject, default_shape
+    """Time `LLM.generate`, including the host's work."""
+    from jaxspec.bench.models import EngineSetup, default_shape
     from jaxspec.bench.report import report
-    from jaxspec.bench.throughput import Load, measure
+    from jaxspec.bench.throughput import RequestSizes, measure
 
     rates = tuple(acceptance_rate ** (i + 1) for i in range(MAX_DEPTH))
-    subject = Subject(shape or default_shape(), drafter, depth, rates, {"dtype": dtype, "kernels": kernels})
-    report(measure(subject, workload, Load(batch, prompt_len, output_len, requests, max_model_len)), json_file)
+    setup = EngineSetup(shape or default_shape(), drafter, depth, rates, {"dtype": dtype, "kernels": kernels})
+    report(measure(setup, workload, RequestSizes(batch, prompt_len, output_len, requests, max_model_len)), json_file)

@@ -1,4 +1,4 @@
-"""`jaxspec convert`."""
+"""The `jaxspec convert` command."""
 
 from pathlib import Path
 from typing import Annotated

@@ -11,7 +11,8 @@ import typer
 from jaxspec import checks
 from jaxspec.config import EngineConfig
 
-FLAGS: dict[str, tuple[type, str]] = {
+_NO_EFFECT = "Accepted as in vLLM, but has no effect."
+ENGINE_FLAGS: dict[str, tuple[type, str]] = {
     "drafter": (str, "'ngram', 'none', or a drafter's hub id or folder."),
     "num_speculative_tokens": (int, "A fixed draft depth. Without it the engine chooses as it runs."),
     "speculative_config": (str, "The whole speculative_config, as JSON."),
@@ -30,12 +31,12 @@ FLAGS: dict[str, tuple[type, str]] = {
     "gpu_memory_utilization": (float, "The share of the GPU's memory to use."),
     "enable_prefix_caching": (bool, "Reuse the cache for shared prefixes; on by default."),
     "async_scheduling": (bool, "Run ahead of the device; on by default."),
-    "trust_remote_code": (bool, "Has no effect; likewise the next two."),
-    "enforce_eager": (bool, ""),
-    "disable_log_stats": (bool, ""),
+    "trust_remote_code": (bool, _NO_EFFECT),
+    "enforce_eager": (bool, _NO_EFFECT),
+    "disable_log_stats": (bool, _NO_EFFECT),
     "tensor_parallel_size": (int, "Split the model over this many devices. train-drafter splits it only to answer."),
     "quantization": (str, "'fp8' stores the projections' weights in 8 bits."),
-    "batch_invariant": (bool, "The same bits whatever the batch, on a Hopper GPU."),
+    "batch_invariant": (bool, "Give bitwise equal results in any batch, on a Hopper GPU."),
 }
 
 
@@ -45,7 +46,7 @@ def with_engine_options(*, default_model: str | None, default_drafter: str = "no
     def decorate(command: Callable) -> Callable:
         @functools.wraps(command)
         def with_flags(*, model: str, **arguments: Any) -> Any:
-            options = {name: arguments.pop(name) for name in FLAGS}
+            options = {name: arguments.pop(name) for name in ENGINE_FLAGS}
             speculative = _speculative_config(
                 options.pop("drafter"),
                 options.pop("num_speculative_tokens"),
@@ -58,7 +59,7 @@ def with_engine_options(*, default_model: str | None, default_drafter: str = "no
 
         own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != "engine"]
         flags = [_flag("model", str, "A hub id or a folder.", default_model or inspect.Parameter.empty)]
-        flags += [_flag(name, kind | None, text, None) for name, (kind, text) in FLAGS.items()]
+        flags += [_flag(name, kind | None, text, None) for name, (kind, text) in ENGINE_FLAGS.items()]
         with_flags.__signature__ = inspect.Signature(own + flags)  # type: ignore[attr-defined]
         with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in own + flags}
         return with_flags

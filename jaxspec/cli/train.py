@@ -1,4 +1,4 @@
-"""`jaxspec train-drafter`."""
+"""The `jaxspec train-drafter` command."""
 
 from pathlib import Path
 from typing import Annotated
@@ -21,7 +21,7 @@ def train_drafter(
     chat: Annotated[bool, Option("--chat", help="Send each plain prompt through the chat template.")] = False,
     column: Annotated[str | None, Option(help="The column or field that holds the prompts.")] = None,
     max_tokens: Annotated[int, Option(help="The most tokens of each answer.")] = 256,
-    depth: Annotated[int | None, Option(help="Drafts a round to train for: 3 for eagle3, 7 for dflash.")] = None,
+    depth: Annotated[int | None, Option(help="Drafts per round to train for: 3 for eagle3, 7 for dflash.")] = None,
     layers: Annotated[int | None, Option(help="The head's layers: 1 for eagle3, 3 for dflash.")] = None,
     tap: Annotated[list[int] | None, Option(help="A target layer whose input the head reads; repeatable.")] = None,
     draft_vocab_size: Annotated[int, Option(help="Draft only this many tokens.")] = Settings.draft_vocab_size,

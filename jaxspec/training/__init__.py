@@ -1,1 +1,1 @@
-"""Trains an EAGLE-3 or DFlash head on a target's own answers."""
+"""Trains an EAGLE-3 or DFlash draft network on a target's own answers."""

@@ -1,4 +1,4 @@
-"""Has the engine answer the prompts, greedily. Each answer is stored as it arrives, so that none is made twice."""
+"""Generates the target's greedy answers. Each is stored as it arrives, so a resumed run does not repeat it."""
 
 import json
 import reprlib
@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 from jaxspec import checks
-from jaxspec.batch.progress import Speed, progress_bar, say
+from jaxspec.batch.progress import Speed, print_status, progress_bar
 from jaxspec.batch.request import Request
 from jaxspec.config import EngineConfig
 from jaxspec.frontend import Frontend
@@ -17,10 +17,10 @@ from jaxspec.training.examples import Answer
 
 
 def collect_answers(path: Path, engine: EngineConfig, prompts: Sequence[Request], max_tokens: int) -> list[Answer]:
-    """In the prompts' order. An answer of one token, which is never drafted, is left out."""
-    answers = _read(path)
+    """Returns the answers in the prompts' order. An answer of one token is left out, since it is never drafted."""
+    answers = _read_answers(path)
     if missing := {index: prompt for index, prompt in enumerate(prompts) if index not in answers}:
-        say(f"Answering {len(missing):,} of {len(prompts):,} prompts.")
+        print_status(f"Answering {len(missing):,} of {len(prompts):,} prompts.")
         with Frontend(engine) as frontend, path.open("a") as file:
             speed = Speed(frontend.counters)
             with (
@@ -31,7 +31,7 @@ def collect_answers(path: Path, engine: EngineConfig, prompts: Sequence[Request]
                     print(json.dumps({"index": index, **answer._asdict()}), file=file, flush=True)
                     answers[index] = answer
                     show_progress(len(answers))
-            say(f"Answered at {speed}.")
+            print_status(f"Answered at {speed}.")
     return [answer for _, answer in sorted(answers.items()) if len(answer.token_ids) > 1]
 
 
@@ -40,7 +40,7 @@ def _generate(
 ) -> Generator[tuple[int, Answer], None, None]:
     params = SamplingParams(temperature=0, max_tokens=max_tokens, detokenize=False)
     indices: dict[Generation, int] = {}
-    for index, prompt in prompts.items():  # all are checked before any is answered
+    for index, prompt in prompts.items():  # Every prompt is checked before any is answered.
         try:
             if prompt.messages is None:
                 indices[frontend.prepare(prompt.prompt, params)] = index
@@ -58,12 +58,12 @@ def _generate(
             yield indices.pop(generation), Answer(output.prompt_token_ids, output.outputs[0].token_ids, limit)
 
 
-def _read(path: Path) -> dict[int, Answer]:
+def _read_answers(path: Path) -> dict[int, Answer]:
     answers = {}
     with path.open("a+b") as file:
         file.seek(0)
         for number, line in enumerate(file, start=1):
-            if not line.endswith(b"\n"):  # the run was killed while it wrote this
+            if not line.endswith(b"\n"):  # The run was killed while it wrote this line.
                 file.truncate(file.tell() - len(line))
                 break
             try:

@@ -1,4 +1,4 @@
-"""Attention without pages, which can be differentiated."""
+"""Attention over packed rows, without a paged cache, so that it can be differentiated."""
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +9,18 @@ from jaxspec_kernels.linear.reference import full_precision
 Heads = Float[Array, "rows tokens heads dim"]
 
 
-def earlier_columns(columns: Array, positions: Array, width: int) -> Bool[Array, "rows tokens width"]:
-    """For tokens at these columns and positions, which columns of the row come before them in their own sequence."""
+def visible_context(columns: Array, positions: Array, width: int) -> Bool[Array, "rows tokens width"]:
+    """Returns a mask of the columns that precede each given token in its own sequence."""
     distance = columns[..., None] - jnp.arange(width)
     return (distance > 0) & (distance <= positions[..., None])
 
 
 def attend_causally(q: Heads, k: Heads, v: Heads, positions: Int[Array, "rows width"]) -> Heads:
     rows, width, kv_heads, dim = k.shape
-    visible = earlier_columns(jnp.arange(width), positions, width) | jnp.eye(width, dtype=bool)
-    scores = product("rqhgd,rkhd->rhgqk", q.reshape(rows, width, kv_heads, -1, dim), k)
+    visible = visible_context(jnp.arange(width), positions, width) | jnp.eye(width, dtype=bool)
+    scores = einsum_float32("rqhgd,rkhd->rhgqk", q.reshape(rows, width, kv_heads, -1, dim), k)
     weights = attention_weights(scores, visible[:, None, None], v)
-    return product("rhgqk,rkhd->rqhgd", weights, v).astype(q.dtype).reshape(q.shape)
+    return einsum_float32("rhgqk,rkhd->rqhgd", weights, v).astype(q.dtype).reshape(q.shape)
 
 
 def attend_from_anchors(
@@ -30,17 +30,22 @@ def attend_from_anchors(
     own: tuple[Array, Array],
     sees_own: Bool[Array, "rows anchors own"],
 ) -> Heads:
-    """Each anchor's queries see part of the row, and keys and values that are the anchor's own, under one softmax.
+    """Attends, in one softmax, to the row's `context` and to the keys and values of each anchor's `own` drafts.
 
-    `q` holds each anchor's queries in turn. `own` is `[rows, anchors, own, kv_heads, dim]`.
+    `q` holds the queries of one anchor after another. Both arrays of `own` are `[rows, anchors, own, kv_heads, dim]`.
     """
     rows, anchors, _, kv_heads, dim = own[0].shape
     grouped = q.reshape(rows, anchors, q.shape[1] // anchors, kv_heads, -1, dim)
-    scores = product("raqhgd,rkhd->rhaqgk", grouped, context[0]), product("raqhgd,rakhd->rhaqgk", grouped, own[0])
+    scores = (
+        einsum_float32("raqhgd,rkhd->rhaqgk", grouped, context[0]),
+        einsum_float32("raqhgd,rakhd->rhaqgk", grouped, own[0]),
+    )
     visible = jnp.concatenate([sees_context, sees_own], axis=-1)[:, None, :, None, None]
     weights = attention_weights(jnp.concatenate(scores, axis=-1), visible, own[1])
     on_context, on_own = jnp.split(weights, [sees_context.shape[-1]], axis=-1)
-    mixed = product("rhaqgk,rkhd->raqhgd", on_context, context[1]) + product("rhaqgk,rakhd->raqhgd", on_own, own[1])
+    mixed = einsum_float32("rhaqgk,rkhd->raqhgd", on_context, context[1]) + einsum_float32(
+        "rhaqgk,rakhd->raqhgd", on_own, own[1]
+    )
     return mixed.astype(q.dtype).reshape(q.shape)
 
 
@@ -49,5 +54,5 @@ def attention_weights(scores: Array, visible: Array, values: Array) -> Array:
     return jax.nn.softmax(jnp.where(visible, scaled, jnp.finfo(jnp.float32).min)).astype(values.dtype)
 
 
-def product(subscripts: str, a: Array, b: Array) -> Array:
+def einsum_float32(subscripts: str, a: Array, b: Array) -> Array:
     return jnp.einsum(subscripts, a, b, precision=full_precision(a), preferred_element_type=jnp.float32)

@@ -1,4 +1,4 @@
-"""A training run from start to end: answer the prompts, train, predict, save."""
+"""Runs a training job: answers the prompts, trains a draft network, predicts its acceptance and saves it."""
 
 import time
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from jaxspec import checks
-from jaxspec.batch.progress import say
+from jaxspec.batch.progress import print_status
 from jaxspec.batch.resume import MODEL_FILES, OTHER_MODEL_FILES, model_fingerprint
 from jaxspec.config import EngineConfig
 from jaxspec.engine.device.startup import default_dtype, start_jax
@@ -18,18 +18,17 @@ from jaxspec.loading.convert import check_exportable, save_speculators
 from jaxspec.loading.native.checkpoint import save_native
 from jaxspec.loading.native.store import check_vacant
 from jaxspec.outputs import SpeculativeMetrics
-from jaxspec.training.acceptance import write_held_out
 from jaxspec.training.answers import collect_answers
+from jaxspec.training.draft_net import finished_weights, net_config
 from jaxspec.training.examples import Answer
-from jaxspec.training.new_head import finished_weights, head_config
 from jaxspec.training.optimizer import TrainState
 from jaxspec.training.prompts import prompts_hash, read_prompts
-from jaxspec.training.run_folder import RunFolder
+from jaxspec.training.run_folder import RunFolder, write_held_out
 from jaxspec.training.settings import Settings
 from jaxspec.training.trainer import Trainer
 
-REPORTS = 8
-SAVE_SECONDS = 120
+NUM_REPORTS = 8
+SAVE_INTERVAL_SECONDS = 120
 MAX_HELD_OUT_SHARE = 0.2
 
 
@@ -46,7 +45,7 @@ class Job:
 
 
 def train_drafter(job: Job) -> SpeculativeMetrics:
-    """Returns what the engine should measure on the held-out prompts."""
+    """Returns the acceptance that the engine should measure on the held-out prompts."""
     target = _checked_target(job)
     output = job.output.resolve()
     run = RunFolder(output.with_name(f"{output.name}.training"), job.settings)
@@ -61,11 +60,11 @@ def train_drafter(job: Job) -> SpeculativeMetrics:
 
     with run.opened(answer_settings):
         answers = collect_answers(run.answers, job.engine, prompts, job.max_tokens)
-        training, held_out = _split(answers, job.settings)
+        training, held_out = _split_held_out(answers, job.settings)
         dtype = default_dtype(job.engine, start_jax(job.engine.gpu_memory_utilization))
         trainer = Trainer(target.config, load_weights(target, dtype), job.settings, training, held_out)
-        tokens = sum(len(answer.token_ids) for answer in training)
-        say(f"Training on {len(training):,} answers with {tokens:,} tokens; {len(held_out):,} more are held out.")
+        size = f"{len(training):,} answers with {sum(len(answer.token_ids) for answer in training):,} tokens"
+        print_status(f"Training on {size}; {len(held_out):,} more are held out.")
         state = _train(trainer, run)
 
         prediction, weights = trainer.predict(state), finished_weights(state, trainer.frozen)
@@ -73,27 +72,27 @@ def train_drafter(job: Job) -> SpeculativeMetrics:
         save_native(job.output, trainer.config, weights)
         if job.export is not None:
             save_speculators(job.export, trainer.config, weights, target)
-    say(f"Wrote {job.output}: {_describe(prediction)}. {run.path} is needed only to train again.")
+    print_status(f"Wrote {job.output}: {_describe(prediction)}. {run.path} is needed only to train again.")
     return prediction
 
 
 def _checked_target(job: Job) -> Checkpoint:
-    """Refuses now what would otherwise fail after hours."""
+    """Opens the target, and refuses at once any option that would otherwise fail only after training."""
     checks.integer("--max-tokens", job.max_tokens, 2, 2**28)
     if job.engine.load_format == "dummy":
         raise ValueError("a head cannot be trained for random weights; leave --load-format out")
     check_vacant(job.output)
     target = open_checkpoint(job.engine.model, job.engine.revision)
-    head = head_config(target.config, job.settings)
+    config = net_config(target.config, job.settings)
     if job.export is not None:
         if job.export.resolve() == job.output.resolve():
             raise ValueError("--export-speculators needs a folder other than --output")
         check_vacant(job.export)
-        check_exportable(head, target.config)
+        check_exportable(config, target.config)
     return target
 
 
-def _split(answers: list[Answer], settings: Settings) -> tuple[list[Answer], list[Answer]]:
+def _split_held_out(answers: list[Answer], settings: Settings) -> tuple[list[Answer], list[Answer]]:
     if len(answers) < 2:
         raise ValueError("fewer than two prompts got an answer of more than one token; does the model need --chat?")
     shuffled = [answers[index] for index in np.random.default_rng(settings.seed).permutation(len(answers))]
@@ -104,19 +103,21 @@ def _split(answers: list[Answer], settings: Settings) -> tuple[list[Answer], lis
 def _train(trainer: Trainer, run: RunFolder) -> TrainState:
     state, total = run.load_state(trainer.initial_state()), trainer.num_steps
     if first := int(state.step):
-        say(f"Resuming after step {first:,}.")
-    console, losses, next_save = Console(stderr=True), [], time.monotonic() + SAVE_SECONDS
+        print_status(f"Resuming after step {first:,}.")
+    console, losses, next_save = Console(stderr=True), [], time.monotonic() + SAVE_INTERVAL_SECONDS
     try:
         with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
             for step in bar.track(range(first + 1, total + 1), total, completed=first, description="Training"):
                 state, loss = trainer.step(state)
                 losses.append(loss)
-                if step * REPORTS % total < REPORTS:
-                    say(f"Step {step:,} of {total:,}: loss {np.mean(losses):.3f}, {_describe(trainer.predict(state))}")
+                if step * NUM_REPORTS % total < NUM_REPORTS:
+                    acceptance = _describe(trainer.predict(state))
+                    print_status(f"Step {step:,} of {total:,}: loss {np.mean(losses):.3f}, {acceptance}")
                     losses.clear()
                 if (now := time.monotonic()) >= next_save:
                     run.save_state(state)
-                    next_save = now + max(SAVE_SECONDS, 20 * (time.monotonic() - now))  # a large head is slow to save
+                    # A large network is slow to save, so saving is limited to about a twentieth of the time.
+                    next_save = now + max(SAVE_INTERVAL_SECONDS, 20 * (time.monotonic() - now))
     except KeyboardInterrupt:
         run.save_state(state)
         raise

@@ -1,4 +1,4 @@
-"""AdamW on float32 weights, with a state of plain named arrays that stays readable whatever optax does."""
+"""AdamW on float32 weights. Its state is plain named arrays, so saved states do not depend on optax's version."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from jaxtyping import Array
 from jaxspec.models.base import Network
 from jaxspec.specs.weights import Weights, WeightSpec
 
-WARM_UP = 0.04
+WARM_UP_SHARE = 0.04
 MAX_GRADIENT_NORM = 1.0
 WEIGHT_DECAY = 0.1
 
@@ -30,7 +30,7 @@ class TrainState(NamedTuple):
 
 
 def initial_weights(network: Network, seed: int) -> dict[str, np.ndarray]:
-    """Drawn with NumPy, which compiles nothing. Layers start by adding little to the residual stream."""
+    """Draws the weights with NumPy, to avoid compiling. Matrices that add to the residual stream start smaller."""
     rng = np.random.default_rng(seed)
 
     def draw(spec: WeightSpec) -> np.ndarray:
@@ -43,11 +43,14 @@ def initial_weights(network: Network, seed: int) -> dict[str, np.ndarray]:
 
 
 def learning_rate(peak: float, progress: float) -> np.float32:
-    """Up, then down to nothing as `progress` goes from 0 to 1. It is data, so that a clock can drive it too."""
-    return np.float32(peak * np.interp(progress, [0, WARM_UP, 1], [0, 1, 0]))
+    """Returns a rate that rises linearly to `peak`, and then falls to 0, as `progress` goes from 0 to 1.
+
+    It is computed outside the compiled step, so that `progress` can also be a share of a time limit.
+    """
+    return np.float32(peak * np.interp(progress, [0, WARM_UP_SHARE, 1], [0, 1, 0]))
 
 
-def descend(state: TrainState, loss_of: Callable[[Weights], Array], rate: Array) -> tuple[TrainState, Array]:
+def adamw_step(state: TrainState, loss_of: Callable[[Weights], Array], rate: Array) -> tuple[TrainState, Array]:
     loss, gradients = jax.value_and_grad(loss_of)(state.weights)
     gradients, _ = optax.clip_by_global_norm(MAX_GRADIENT_NORM).update(gradients, optax.EmptyState())
     moments = optax.ScaleByAdamState(state.step, state.mean, state.variance)

@@ -1,26 +1,61 @@
-"""The two programs of training a head: a step of descent, and a count of the drafts that would be accepted."""
+"""The compiled programs of training: the target's forward pass, a training step, and a count of matching drafts."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from jaxspec.layers.vocabulary import EMBEDDING, LM_HEAD
+from jaxspec.models.base import Model
 from jaxspec.models.draft_config import TOKEN_IDS, DraftNetConfig
+from jaxspec.specs.caches import CacheSizes, arrays_of
+from jaxspec.specs.token_batch import Ids, TokenBatch
 from jaxspec.specs.weights import Weights
 from jaxspec.training.examples import Examples
-from jaxspec.training.optimizer import TrainState, descend
-from jaxspec.training.rounds import Anchors, at_columns, draft_logits
+from jaxspec.training.optimizer import TrainState, adamw_step
+from jaxspec.training.rounds import Anchors, draft_logits, take_columns
+from jaxspec_kernels.attention import Segments
 from jaxspec_kernels.linear.reference import matmul
 
-DECAY = 0.8  # a draft matters only if those before it were accepted
+MIN_PADDED_LENGTH = 64
+DRAFT_LOSS_DECAY = 0.8  # Later drafts weigh less, since they count only if the earlier ones are accepted.
 
-_program = functools.partial(jax.jit, static_argnames=("config", "depth"))
+_jit = functools.partial(jax.jit, static_argnames=("config", "depth"))
 
 
-@_program
+@functools.partial(jax.jit, static_argnames=("target", "taps"))
+def tapped_states(
+    target: Model, taps: tuple[int, ...], weights: Weights, tokens: Ids
+) -> Float[Array, "rows width all"]:
+    """Returns the states at `taps` and then the final state, side by side. Each row is one sequence."""
+    rows, width = tokens.shape
+    sizes = CacheSizes(num_slots=rows, num_pages=rows, page_size=width, dtype=weights[EMBEDDING].dtype)
+    scratch, slots = sizes.zeros(arrays_of(target.caches(), width)), jnp.arange(rows)
+    segments = Segments(page_table=slots[:, None], rows=slots, starts=0 * slots, counts=jnp.full(rows, width))
+    return target.forward(weights, scratch, TokenBatch(tokens, segments), "xla", (*taps, target.num_layers)).features
+
+
+def packed_row_states(
+    target: Model, taps: tuple[int, ...], weights: Weights, tokens: np.ndarray, positions: np.ndarray
+) -> np.ndarray:
+    """Returns `tapped_states` for a row that holds several sequences end to end. The padding gets zeros."""
+    width = len(tokens)
+    states = np.zeros((width, (len(taps) + 1) * target.hidden_size), weights[EMBEDDING].dtype)
+    for start, end in itertools.pairwise([*np.flatnonzero(positions == 0).tolist(), width]):
+        length = end - start
+        if length > 1:  # Each token of padding has position 0, and a real sequence has at least two tokens.
+            # Lengths are rounded up to a power of two, so that few programs are compiled.
+            padded = min(width, max(MIN_PADDED_LENGTH, 1 << (length - 1).bit_length()))
+            sequence = np.pad(tokens[start:end], (0, padded - length))
+            states[start:end] = np.asarray(tapped_states(target, taps, weights, sequence[None]))[0, :length]
+    return states
+
+
+@_jit
 def train_step(
     config: DraftNetConfig,
     depth: int,
@@ -34,18 +69,19 @@ def train_step(
     """The loss is the cross-entropy against the target's own distribution over the draft vocabulary."""
     features, final = jnp.split(target_states, [len(config.taps) * config.target_hidden_size], axis=-1)
     offsets = jnp.arange(depth)
-    labels = at_columns(jax.nn.softmax(matmul(final, frozen[LM_HEAD], jnp.float32)), anchors[..., None] + offsets)
-    importance = DECAY**offsets * (offsets < at_columns(examples.remaining, anchors)[..., None])
+    labels = take_columns(jax.nn.softmax(matmul(final, frozen[LM_HEAD], jnp.float32)), anchors[..., None] + offsets)
+    loss_weights = DRAFT_LOSS_DECAY**offsets * (offsets < take_columns(examples.remaining, anchors)[..., None])
 
     def loss_of(weights: Weights) -> Array:
-        logits = draft_logits(config, depth, _assemble(weights, frozen), examples, features, anchors)
-        return (importance * optax.softmax_cross_entropy(logits, labels)).sum() / jnp.maximum(importance.sum(), 1)
+        logits = draft_logits(config, depth, _net_weights(weights, frozen), examples, features, anchors)
+        losses = optax.softmax_cross_entropy(logits, labels)
+        return (loss_weights * losses).sum() / jnp.maximum(loss_weights.sum(), 1)
 
-    return descend(state, loss_of, rate)
+    return adamw_step(state, loss_of, rate)
 
 
-@_program
-def count_right_drafts(
+@_jit
+def count_matching_drafts(
     config: DraftNetConfig,
     depth: int,
     weights: Weights,
@@ -54,14 +90,14 @@ def count_right_drafts(
     target_states: Array,
     anchors: Anchors,
 ) -> Int[Array, "rows anchors"]:
-    """How many greedy drafts from each anchor match the text, up to the first that does not."""
+    """Counts the greedy drafts from each anchor that match the text, up to the first that does not."""
     features = target_states[..., : -config.target_hidden_size]
-    drafts = draft_logits(config, depth, _assemble(weights, frozen), examples, features, anchors).argmax(axis=-1)
+    drafts = draft_logits(config, depth, _net_weights(weights, frozen), examples, features, anchors).argmax(axis=-1)
     if TOKEN_IDS in frozen:
         drafts = frozen[TOKEN_IDS][drafts]
-    is_right = drafts == at_columns(examples.tokens, anchors[..., None] + 1 + jnp.arange(depth))
-    return jnp.where(is_right, depth, jnp.arange(depth)).min(axis=-1)
+    matches = drafts == take_columns(examples.tokens, anchors[..., None] + 1 + jnp.arange(depth))
+    return jnp.where(matches, depth, jnp.arange(depth)).min(axis=-1)
 
 
-def _assemble(weights: Weights, frozen: Weights) -> Weights:
+def _net_weights(weights: Weights, frozen: Weights) -> Weights:
     return frozen | {name: weight.astype(frozen[EMBEDDING].dtype) for name, weight in weights.items()}

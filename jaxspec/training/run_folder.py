@@ -2,16 +2,17 @@
 
     answers.json     the version, and what the answers depend on
     answers.jsonl    the target's answers
+    held_out.json    the held-out answers and the predicted acceptance, written at the end
     step-N/          state.json (the version and the settings), and arrays/ (the weights and Adam's moments, in Orbax)
 
-Later releases must resume from it: a new setting needs a default that keeps the old behaviour.
+Later releases must resume from it, so a new setting needs a default that keeps the old behaviour.
 """
 
 import dataclasses
 import fcntl
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ import numpy as np
 
 from jaxspec import checks
 from jaxspec.loading.native import store
+from jaxspec.outputs import SpeculativeMetrics
+from jaxspec.training.examples import Answer
 from jaxspec.training.optimizer import TrainState
 from jaxspec.training.settings import Settings
 
@@ -27,7 +30,7 @@ from jaxspec.training.settings import Settings
 # its own version. `answers.json` is never rewritten, so a folder's prompts are always read as they were at its start.
 FORMAT_VERSION = 2
 _FINGERPRINTS_ADDED_IN_VERSION_2 = ("other_model_files", "tokenizer_files")
-_PARTS = ("weights", "mean", "variance")
+_STATE_FIELDS = ("weights", "mean", "variance")
 
 
 class RunFolder:
@@ -43,7 +46,7 @@ class RunFolder:
 
     @contextmanager
     def opened(self, answer_settings: Mapping[str, Any]) -> Iterator[None]:
-        """Starts the folder, or checks that it is this run's, and keeps other processes out of it."""
+        """Creates the folder, or checks that its settings are this run's, and locks it against other processes."""
         manifest = self._answers_manifest
         if not manifest.exists():
             with store.new_folder(self.path) as staging:
@@ -64,17 +67,17 @@ class RunFolder:
             try:
                 yield
             finally:
-                if not self.answers.stat().st_size and not self._saved_steps():  # nothing to resume from
+                if not self.answers.stat().st_size and not self._saved_steps():  # There is nothing to resume from.
                     shutil.rmtree(self.path)
 
     def load_state(self, initial: TrainState) -> TrainState:
-        """The last state saved, or else `initial`."""
+        """Returns the last saved state, or `initial` if there is none."""
         if not (saved := self._saved_steps()):
             return initial
         shapes = {name: x.shape for name, x in _flatten(initial).items()}
         manifest = store.read_manifest(saved[-1] / "state.json", FORMAT_VERSION)
         arrays = store.read_arrays(saved[-1] / "arrays", shapes, manifest)
-        parts = ({name: arrays[f"{part}.{name}"] for name in initial.weights} for part in _PARTS)
+        parts = ({name: arrays[f"{part}.{name}"] for name in initial.weights} for part in _STATE_FIELDS)
         return TrainState(np.array(_step_of(saved[-1]), np.int32), *parts)
 
     def save_state(self, state: TrainState) -> None:
@@ -91,12 +94,25 @@ class RunFolder:
         return sorted((path for path in self.path.glob("step-*") if path.name[5:].isdecimal()), key=_step_of)
 
 
+def write_held_out(path: Path, answers: Sequence[Answer], predictions: Mapping[str, SpeculativeMetrics]) -> None:
+    """Writes the held-out answers, and the acceptance that each named draft network should reach on them."""
+    summaries = {
+        name: {
+            "num_speculative_tokens": len(metrics.acceptance_histogram) - 1,
+            "mean_acceptance_length": metrics.mean_acceptance_length,
+            "acceptance_histogram": metrics.acceptance_histogram,
+        }
+        for name, metrics in predictions.items()
+    }
+    path.write_text(json.dumps({"predictions": summaries, "answers": [answer._asdict() for answer in answers]}) + "\n")
+
+
 def _step_of(folder: Path) -> int:
     return int(folder.name.removeprefix("step-"))
 
 
 def _flatten(state: TrainState) -> dict[str, Any]:
-    return {f"{part}.{name}": array for part in _PARTS for name, array in getattr(state, part).items()}
+    return {f"{part}.{name}": array for part in _STATE_FIELDS for name, array in getattr(state, part).items()}
 
 
 def _check_unchanged(manifest: Path, settings: Mapping[str, Any], defaults: dict[str, Any], advice: str) -> None:

@@ -1,4 +1,4 @@
-"""What shapes a training run. A run resumes only under the same settings."""
+"""The settings of a training run. A run resumes only if they are unchanged."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ METHODS = ("eagle3", "dflash")
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The flags of `jaxspec train-drafter`. None leaves the choice to the method and the target."""
+    """The flags of `jaxspec train-drafter`. None means a default that depends on the method or the target."""
 
     method: str = "eagle3"
     depth: int | None = None

@@ -14,8 +14,8 @@ from jaxspec.layers.vocabulary import embed
 from jaxspec.models.draft_nets import Attend
 from jaxspec.models.llama import Llama
 from jaxspec.specs.weights import Weights
-from jaxspec.training.attention import attend_causally, attention_weights, product
-from jaxspec.training.optimizer import TrainState, descend
+from jaxspec.training.attention import attend_causally, attention_weights, einsum_float32
+from jaxspec.training.optimizer import TrainState, adamw_step
 from jaxspec_kernels.linear.reference import matmul
 
 Tokens = Int[Array, "rows width"]
@@ -42,7 +42,7 @@ def model_step(config: Llama, state: TrainState, windows: Array, rate: Array) ->
         logits = matmul(states, cast["head.weight"], jnp.float32)
         return optax.softmax_cross_entropy(logits, jax.nn.one_hot(labels, config.vocab_size)).mean()
 
-    return descend(state, loss_of, rate)
+    return adamw_step(state, loss_of, rate)
 
 
 @functools.partial(jax.jit, static_argnames="config")
@@ -60,9 +60,9 @@ def generate_greedily(config: Llama, weights: Weights, source: Tokens, is_given:
                 for old, x in zip(cache[layer], new, strict=True)
             ]
             probabilities = attention_weights(
-                product("rhd,rhkd->rhk", q[:, 0], keys), jnp.arange(width) <= position, values
+                einsum_float32("rhd,rhkd->rhk", q[:, 0], keys), jnp.arange(width) <= position, values
             )
-            return product("rhk,rhkd->rhd", probabilities, values).astype(q.dtype)[:, None]
+            return einsum_float32("rhk,rhkd->rhd", probabilities, values).astype(q.dtype)[:, None]
 
         final = final_states(config, weights, token[:, None], jnp.full((rows, 1), position), attend)
         return (cache, matmul(final[:, 0], weights["head.weight"], jnp.float32).argmax(axis=-1)), token

@@ -17,24 +17,34 @@ from tokenizers import Tokenizer
 from jaxspec.loading.native.checkpoint import load_native_weights, save_native
 from jaxspec.models.draft_nets import with_borrowed
 from jaxspec.specs.weights import Weights
-from jaxspec.training import new_head
-from jaxspec.training.acceptance import replay_rounds, write_held_out
+from jaxspec.training import draft_net
 from jaxspec.training.examples import Answer, Examples, pack, random_anchors
 from jaxspec.training.optimizer import TrainState, initial_weights, learning_rate
+from jaxspec.training.run_folder import write_held_out
+from jaxspec.training.trainer import replay_rounds
 from tiny import corpus
 from tiny.clock import Clock
 from tiny.programs import compile_ahead, num_anchors
-from tiny.recipe import ANSWER_TOKENS, HEADS, PEAK_RATES, PROMPT_TOKENS, SEGMENT_TOKENS, TIME_SHARES, VOCAB_SIZE, Recipe
+from tiny.recipe import (
+    ANSWER_TOKENS,
+    DRAFT_NETS,
+    PEAK_RATES,
+    PROMPT_TOKENS,
+    SEGMENT_TOKENS,
+    TIME_SHARES,
+    VOCAB_SIZE,
+    Recipe,
+)
 
 MAX_REPEATED_SHARE = 0.2
-REPORTS = 5
+NUM_REPORTS = 5
 
 
 class FamilyTrainer:
     def __init__(self, out: Path, recipe: Recipe, clock: Clock, phases: list[str]) -> None:
         self.out, self.recipe, self.clock, self.phases = out, recipe, clock, phases
         self.programs, self.rng = compile_ahead(recipe, phases), np.random.default_rng(0)
-        timed = [*phases, "texts"] if HEADS.keys() & phases else phases
+        timed = [*phases, "texts"] if DRAFT_NETS.keys() & phases else phases
         self.shares = {name: share for name, share in TIME_SHARES.items() if name in timed}
 
         training, held_out = corpus.read_sources()
@@ -53,8 +63,8 @@ class FamilyTrainer:
         for phase in self.phases:
             if phase == "held_out":
                 self.predict_held_out()
-            elif phase in HEADS:
-                self.train_head(phase)
+            elif phase in DRAFT_NETS:
+                self.train_draft_net(phase)
             else:
                 self.train_model(phase)
         size = sum(path.stat().st_size for path in self.out.rglob("*") if path.is_file())
@@ -71,16 +81,16 @@ class FamilyTrainer:
         loss = np.mean([float(step(state, np.float32(0), self.held_out)[1]) for _ in range(16)])
         self.clock.log(f"{name}: saved; held-out loss {loss:.3f}")
 
-    def train_head(self, name: str) -> None:
-        config, target, texts = self.recipe.head(name), self._load("target", jnp.bfloat16), self.texts
+    def train_draft_net(self, name: str) -> None:
+        config, target, texts = self.recipe.draft_net(name), self._load("target", jnp.bfloat16), self.texts
         program, run_target = self.programs[name].result(), self.programs["states"].result()
-        rows, width = self.recipe.head_batch
+        rows, width = self.recipe.net_batch
         positions = np.tile(np.arange(width, dtype=np.int32), (rows, 1))
         # EAGLE-3 receives each previous token, so it can learn from any text. A block drafter must predict several of
         # the target's tokens at once, so it learns only from the parts that the target generated.
         has_loss = ~_is_source(width) if config.drafts_blocks else positions > 0
         remaining = np.where(has_loss, SEGMENT_TOKENS - 1 - positions % SEGMENT_TOKENS, 0)
-        frozen = new_head.frozen_weights(config, target, texts.ravel())
+        frozen = draft_net.frozen_weights(config, target, texts.ravel())
 
         def step(state: TrainState, rate: np.float32) -> tuple[TrainState, Any]:
             examples = Examples(
@@ -89,14 +99,14 @@ class FamilyTrainer:
             anchors = random_anchors(examples, num_anchors(config, width), self.rng)
             return program(state, frozen, examples, run_target(target, examples.tokens), anchors, rate)
 
-        state = self._train(name, new_head.initial_state(config, frozen, seed=0), step)
-        self._save(name, new_head.finished_weights(state, frozen))
+        state = self._train(name, draft_net.initial_state(config, frozen, seed=0), step)
+        self._save(name, draft_net.finished_weights(state, frozen))
 
     @cached_property
     def texts(self) -> np.ndarray:
-        """The heads' training texts. They alternate source with the target's output, which alone would loop."""
+        """The drafters' training texts. They alternate source with the target's output, which alone would loop."""
         program, target = self.programs["texts"].result(), self._load("target", jnp.bfloat16)
-        rows, width = self.recipe.text_rows, self.recipe.head_batch[1]
+        rows, width = self.recipe.text_rows, self.recipe.net_batch[1]
         batches = [
             np.asarray(program(target, corpus.random_windows(self.tokens, rows, width, self.rng), _is_source(width)))
             for _ in self.clock.progress(self.recipe.steps["texts"], self._time_share("texts"))
@@ -121,16 +131,16 @@ class FamilyTrainer:
         examples, predictions = pack(answers, width), {}  # Row i holds answer i.
         states = self.programs["held_out states"].result()(target, examples.tokens)
         anchors = np.tile(np.arange(PROMPT_TOKENS, width, dtype=np.int32), (len(answers), 1))
-        for name, settings in HEADS.items():
-            head_weights = self._load(name, jnp.float32)
+        for name, settings in DRAFT_NETS.items():
+            net_weights = self._load(name, jnp.float32)
             borrowed = ("embed.weight", "head.weight", "token_ids")
-            frozen = {key: weight for key, weight in with_borrowed(head_weights, target).items() if key in borrowed}
-            head_weights.pop("token_ids", None)
-            count_right_drafts = self.programs[f"held_out {name}"].result()
-            right_drafts = np.asarray(count_right_drafts(head_weights, frozen, examples, states, anchors))
+            frozen = {key: weight for key, weight in with_borrowed(net_weights, target).items() if key in borrowed}
+            net_weights.pop("token_ids", None)
+            count_matching_drafts = self.programs[f"held_out {name}"].result()
+            matching_drafts = np.asarray(count_matching_drafts(net_weights, frozen, examples, states, anchors))
             remaining = examples.remaining[:, PROMPT_TOKENS:]
-            predictions[name] = replay_rounds(right_drafts[kept], remaining[kept], settings.num_drafts)
-            on_all = replay_rounds(right_drafts, remaining, settings.num_drafts)
+            predictions[name] = replay_rounds(matching_drafts[kept], remaining[kept], settings.num_drafts)
+            on_all = replay_rounds(matching_drafts, remaining, settings.num_drafts)
             self.clock.log(
                 f"{name}, depth {settings.num_drafts}: {predictions[name].mean_acceptance_length:.3f} tokens/step on "
                 f"those kept, {on_all.mean_acceptance_length:.3f} on all"
@@ -147,7 +157,7 @@ class FamilyTrainer:
             # elapsed time matches the work done.
             if not math.isfinite(losses[-2:][0]):
                 raise FloatingPointError(f"{name} diverged at step {len(losses)}")
-            if progress >= reports / REPORTS:
+            if progress >= reports / NUM_REPORTS:
                 self.clock.log(f"{name}: step {len(losses)}, loss {np.mean(jax.device_get(losses[-20:])):.3f}")
                 reports += 1
         self.clock.log(f"{name}: ended at step {len(losses)}, loss {np.mean(jax.device_get(losses[-20:])):.3f}")
@@ -164,7 +174,7 @@ class FamilyTrainer:
     def _save(self, name: str, weights: dict[str, Any]) -> None:
         shutil.rmtree(self.out / name, ignore_errors=True)
         with tempfile.TemporaryDirectory() as scratch:
-            if name not in HEADS:
+            if name not in DRAFT_NETS:
                 corpus.write_tokenizer(Path(scratch), self.tokenizer)
             config, ends = self.recipe.config(name), frozenset({corpus.END_ID})
             save_native(self.out / name, config, weights, end_token_ids=ends, tokenizer_folder=Path(scratch))

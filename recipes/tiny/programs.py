@@ -13,10 +13,9 @@ from jaxspec.models.draft_config import DraftNetConfig
 from jaxspec.specs.weights import shapes_of
 from jaxspec.training.examples import Examples
 from jaxspec.training.optimizer import TrainState
-from jaxspec.training.programs import count_right_drafts, train_step
-from jaxspec.training.target import tapped_states
+from jaxspec.training.programs import count_matching_drafts, tapped_states, train_step
 from tiny.language_model import generate_greedily, model_step
-from tiny.recipe import ANSWER_TOKENS, HEADS, PROMPT_TOKENS, TRAINING_DEPTHS, Recipe
+from tiny.recipe import ANSWER_TOKENS, DRAFT_NETS, PROMPT_TOKENS, TRAINING_DEPTHS, Recipe
 
 Shape = jax.ShapeDtypeStruct
 
@@ -48,21 +47,21 @@ def _programs(recipe: Recipe, phase: str) -> Iterator[tuple[str, Any, tuple]]:
         prefix, dtype, text_rows = "held_out ", jnp.float32, recipe.candidates
         rows, width = recipe.candidates, PROMPT_TOKENS + ANSWER_TOKENS
     else:
-        prefix, dtype, text_rows, (rows, width) = "", jnp.bfloat16, recipe.text_rows, recipe.head_batch
-    weights, tokens, taps = _weight_shapes(target, dtype), _int32_shape(rows, width), recipe.head("eagle3").taps
+        prefix, dtype, text_rows, (rows, width) = "", jnp.bfloat16, recipe.text_rows, recipe.net_batch
+    weights, tokens, taps = _weight_shapes(target, dtype), _int32_shape(rows, width), recipe.draft_net("eagle3").taps
     yield f"{prefix}texts", generate_greedily, (target, weights, _int32_shape(text_rows, width), Shape((width,), bool))
     yield f"{prefix}states", tapped_states, (target, taps, weights, tokens)
 
     batch = Examples(*[tokens] * 4), Shape((rows, width, (len(taps) + 1) * target.hidden_size), dtype)
-    for name in HEADS:
-        head = recipe.head(name)
-        inputs = _frozen_shapes(head, dtype), *batch
+    for name in DRAFT_NETS:
+        config = recipe.draft_net(name)
+        inputs = _frozen_shapes(config, dtype), *batch
         if phase == "held_out":
-            arguments = _weight_shapes(head, dtype), *inputs, _int32_shape(rows, ANSWER_TOKENS)
-            yield f"{prefix}{name}", count_right_drafts, (head, HEADS[name].num_drafts, *arguments)
+            arguments = _weight_shapes(config, dtype), *inputs, _int32_shape(rows, ANSWER_TOKENS)
+            yield f"{prefix}{name}", count_matching_drafts, (config, DRAFT_NETS[name].num_drafts, *arguments)
         elif phase == name:
-            anchors = _int32_shape(rows, num_anchors(head, width))
-            yield name, train_step, (head, TRAINING_DEPTHS[name], _state_shapes(head), *inputs, anchors, rate)
+            anchors = _int32_shape(rows, num_anchors(config, width))
+            yield name, train_step, (config, TRAINING_DEPTHS[name], _state_shapes(config), *inputs, anchors, rate)
 
 
 def _int32_shape(*shape: int) -> Shape:
@@ -77,7 +76,7 @@ def _state_shapes(config: Network) -> TrainState:
     return TrainState(_int32_shape(), *[_weight_shapes(config, jnp.float32)] * 3)
 
 
-def _frozen_shapes(head: DraftNetConfig, dtype: DTypeLike) -> dict[str, Shape]:
-    rows = {"embed.weight": head.vocab_size, "head.weight": head.draft_vocab_size or head.vocab_size}
-    ids = {"token_ids": _int32_shape(head.draft_vocab_size)} if head.draft_vocab_size else {}
-    return {name: Shape((count, head.hidden_size), dtype) for name, count in rows.items()} | ids
+def _frozen_shapes(config: DraftNetConfig, dtype: DTypeLike) -> dict[str, Shape]:
+    rows = {"embed.weight": config.vocab_size, "head.weight": config.draft_vocab_size or config.vocab_size}
+    ids = {"token_ids": _int32_shape(config.draft_vocab_size)} if config.draft_vocab_size else {}
+    return {name: Shape((count, config.hidden_size), dtype) for name, count in rows.items()} | ids

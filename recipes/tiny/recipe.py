@@ -4,11 +4,11 @@ from dataclasses import dataclass, replace
 
 from jaxspec.models.draft_config import DraftNetConfig
 from jaxspec.models.llama import Llama
-from jaxspec.training.new_head import head_config
+from jaxspec.training.draft_net import net_config
 from jaxspec.training.settings import Settings
 
 VOCAB_SIZE = 1024
-HEADS = {
+DRAFT_NETS = {
     "eagle3": Settings(method="eagle3", depth=3, draft_vocab_size=896),
     "dflash": Settings(method="dflash", depth=7, layers=3),
 }
@@ -16,7 +16,7 @@ TRAINING_DEPTHS = {"eagle3": 4, "dflash": 7}
 PEAK_RATES = {"target": 2e-3, "draft": 4e-3, "eagle3": 3e-3, "dflash": 2e-3}
 TIME_SHARES = {"target": 28, "draft": 8, "texts": 12, "eagle3": 32, "dflash": 26}
 
-# The heads' training texts alternate between this many tokens of source and this many of the target's output.
+# The draft networks' training texts alternate between this many tokens of source and this many of the target's output.
 SEGMENT_TOKENS = 64
 PROMPT_TOKENS, ANSWER_TOKENS = 64, 32
 
@@ -28,16 +28,16 @@ class Recipe:
     file_stride: int  # Only every nth source file is read, which shortens a trial run.
     steps: dict[str, int]
     model_batch: tuple[int, int]  # A batch's shape is (rows, width).
-    head_batch: tuple[int, int]
-    text_rows: int  # This many of the heads' training texts are generated at once.
+    net_batch: tuple[int, int]
+    text_rows: int  # This many of the draft networks' training texts are generated at once.
     candidates: int  # This many held-out prompts are answered, and the least repetitive `held_out` of them are kept.
     held_out: int
 
-    def head(self, name: str) -> DraftNetConfig:
-        return head_config(self.target, HEADS[name])
+    def draft_net(self, name: str) -> DraftNetConfig:
+        return net_config(self.target, DRAFT_NETS[name])
 
     def config(self, name: str) -> Llama | DraftNetConfig:
-        return self.head(name) if name in HEADS else getattr(self, name)
+        return self.draft_net(name) if name in DRAFT_NETS else getattr(self, name)
 
 
 _TARGET = Llama(
@@ -57,7 +57,7 @@ FULL = Recipe(
     file_stride=1,
     steps={"target": 4000, "draft": 3000, "texts": 16, "eagle3": 9000, "dflash": 7000},
     model_batch=(8, 1024),
-    head_batch=(16, 512),
+    net_batch=(16, 512),
     text_rows=1024,
     candidates=512,
     held_out=48,
@@ -69,7 +69,7 @@ QUICK = Recipe(
     file_stride=8,
     steps={"target": 700, "draft": 60, "texts": 6, "eagle3": 250, "dflash": 120},
     model_batch=(4, 128),
-    head_batch=(2, 128),
+    net_batch=(2, 128),
     text_rows=16,
     candidates=24,
     held_out=12,

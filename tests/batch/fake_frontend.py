@@ -1,4 +1,4 @@
-"""A frontend without a model.
+"""A frontend without a model, which echoes each prompt and finishes requests in a shuffled order.
 
 As a script, this file runs the `jaxspec` command with that frontend, slowly enough for a test to kill it midway.
 """

@@ -1,7 +1,7 @@
 import numpy as np
 
-from jaxspec.training.acceptance import replay_rounds
 from jaxspec.training.examples import Answer, pack, random_anchors
+from jaxspec.training.trainer import replay_rounds
 
 ANSWERS = [Answer([1], [2, 3], 5), Answer([4, 5], [6, 7, 8, 9], 4), Answer([10, 11], [12, 13, 14], 3)]
 
@@ -11,7 +11,7 @@ def test_answers_share_rows():
     assert examples.tokens.tolist() == [[4, 5, 6, 7, 8, 9, 1, 2, 3], [10, 11, 12, 13, 14, 0, 0, 0, 0]]
     assert examples.positions[0].tolist() == [0, 1, 2, 3, 4, 5, 0, 1, 2]
     assert examples.remaining[0].tolist() == [0, 0, 3, 2, 1, 0, 0, 1, 0]
-    assert examples.usable[0].tolist() == [0, 0, 2, 1, 0, 0, 0, 3, 2]
+    assert examples.max_drafts[0].tolist() == [0, 0, 2, 1, 0, 0, 0, 3, 2]
 
 
 def test_anchors_come_from_the_answers():
@@ -21,5 +21,5 @@ def test_anchors_come_from_the_answers():
 
 
 def test_a_round_starts_where_the_last_ended():
-    right, remaining = np.array([3, 2, 3, 3, 0, 3, 3, 3]), np.array([0, 6, 5, 4, 3, 2, 1, 0])
-    assert replay_rounds(right, remaining, depth=3).acceptance_histogram == [1, 1, 1, 0]
+    matching, remaining = np.array([3, 2, 3, 3, 0, 3, 3, 3]), np.array([0, 6, 5, 4, 3, 2, 1, 0])
+    assert replay_rounds(matching, remaining, depth=3).acceptance_histogram == [1, 1, 1, 0]

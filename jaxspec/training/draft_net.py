@@ -1,4 +1,4 @@
-"""A new head for a target: its shape, its vocabulary, and what it starts from."""
+"""Builds a new draft network for a target: its shape, its vocabulary and its initial weights."""
 
 from typing import Any
 
@@ -16,19 +16,20 @@ from jaxspec.training.settings import Settings
 INITIAL_LOGIT_SPREAD = 1.5
 
 
-def head_config(target: Model, settings: Settings) -> DraftNetConfig:
-    """Layers of the target's own shape and RoPE."""
+def net_config(target: Model, settings: Settings) -> DraftNetConfig:
+    """Returns the config of a draft network whose layers have the target's shape and RoPE."""
     layers, is_reduced = target.num_layers, settings.draft_vocab_size < target.vocab_size
     taps = settings.taps or ((2, layers // 2, layers - 3) if layers >= 8 else (layers // 4, layers // 2, layers - 1))
     fields: dict[str, Any] = vars(target.decoder_config()) | dict.fromkeys(
         ("tie_embeddings", "qkv_bias", "out_bias", "mlp_bias"), False
     )
     if settings.method == "eagle3":
-        # The taps' sizes differ by orders of magnitude, and the fed-back state would grow with each draft.
+        # `fc_norm` is needed because the tapped states differ in scale by orders of magnitude. Without `norm_output`,
+        # the state that is fed back would grow with each draft.
         fields |= {"num_layers": settings.layers or 1, "qk_norm": False, "fc_norm": True, "norm_output": True}
     else:
         fields |= {"num_layers": settings.layers or 3, "qk_norm": True, "block_size": settings.num_drafts + 1}
-        fields["mask_token_id"] = target.vocab_size - 1  # any will do, since only a block's first token is real
+        fields["mask_token_id"] = target.vocab_size - 1  # Any id works, since only a block's first token is real.
     return DraftNetConfig(
         **fields,
         method="eagle3" if settings.method == "eagle3" else "dflash",
@@ -40,24 +41,24 @@ def head_config(target: Model, settings: Settings) -> DraftNetConfig:
 
 
 def frozen_weights(config: DraftNetConfig, target: Weights, answer_tokens: np.ndarray) -> Weights:
-    """The target's embedding, and the rows of its LM head for the draft vocabulary: the most frequent tokens."""
-    embed, head = target[EMBEDDING], lm_head_arrays(target)[LM_HEAD]
+    """Returns the target's embedding, and its LM head's rows for the answers' most frequent tokens."""
+    embed, lm_head = target[EMBEDDING], lm_head_arrays(target)[LM_HEAD]
     if config.draft_vocab_size is None:
-        return {EMBEDDING: embed, LM_HEAD: head}
+        return {EMBEDDING: embed, LM_HEAD: lm_head}
     # Ties go to low ids, which tokenizers give to common tokens.
     by_frequency = np.argsort(-np.bincount(answer_tokens, minlength=config.vocab_size), kind="stable")
     ids = np.sort(by_frequency[: config.draft_vocab_size]).astype(np.int32)
-    return {EMBEDDING: embed} | jax.device_put({LM_HEAD: np.asarray(head)[ids], TOKEN_IDS: ids})
+    return {EMBEDDING: embed} | jax.device_put({LM_HEAD: np.asarray(lm_head)[ids], TOKEN_IDS: ids})
 
 
 def initial_state(config: DraftNetConfig, frozen: Weights, seed: int) -> TrainState:
-    """The LM head starts as the target's rows. The norm before it is scaled to them, or the first steps overshoot."""
+    """The LM head starts as the target's rows. The final norm is scaled to them, so early steps do not overshoot."""
     weights, rows = initial_weights(config, seed), np.asarray(frozen[LM_HEAD]).astype(np.float32)
     weights["norm.weight"] *= INITIAL_LOGIT_SPREAD / np.sqrt(rows.var(axis=0).sum())
     return TrainState.start(weights | ({LM_HEAD: rows} if config.has_lm_head else {}))
 
 
 def finished_weights(state: TrainState, frozen: Weights) -> Weights:
-    """All that the head drafts with, borrowed weights included, in the type that it was trained in."""
+    """Returns the trained and the frozen weights together, in the dtype that training computed in."""
     dtype = frozen[EMBEDDING].dtype
     return frozen | jax.device_put({name: np.asarray(weight).astype(dtype) for name, weight in state.weights.items()})
