@@ -68,6 +68,7 @@ def tiny_heads(tiny_model, tmp_path_factory):
     from jaxspec.loading.checkpoint import open_checkpoint
     from jaxspec.loading.native.checkpoint import save_native
     from jaxspec.models.draft_config import DraftNetConfig
+    from jaxspec.specs.weights import shapes_of
     from tests.drafters.layouts import random_tensors
     from tests.tiny import HEADS
 
