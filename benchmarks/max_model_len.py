@@ -1,11 +1,11 @@
 """Times decoding through `LLM.generate` at a small and a large `max_model_len`, which should cost the same.
 
-Weights are random, and the lookup's acceptance is synthetic. Both engines have the same slots and pages. They take
-turns, so that a drift in the machine's speed affects both.
+Weights are random, and the lookup's acceptance is synthetic. Both engines have the same slots and pages. A host's speed
+varies between cores and over time, so the engines take turns on one core, and each reports its fastest run. Linux only.
 """
 
 import argparse
-import statistics
+import os
 import time
 from contextlib import ExitStack
 from typing import Any
@@ -16,11 +16,12 @@ import numpy as np
 from jaxspec import LLM, SamplingParams
 from jaxspec.bench.models import EngineSetup, engine_of
 from jaxspec.config import rates_for_length
+from jaxspec.engine.device.programs import Shape
 from jaxspec.engine.device.transfer import PackedArrays
 
-LENGTHS = (2048, 131072)
+LENGTHS, BATCHES = (2048, 131072), (1, 256)
 SIZES = {"max_num_seqs": 256, "num_gpu_blocks_override": 2048, "enable_prefix_caching": False}
-PROMPT_TOKENS, OUTPUT_TOKENS = 64, 160
+PROMPT_TOKENS, OUTPUT_TOKENS = 16, 96
 PENALTIES = {"repetition_penalty": 1.1, "presence_penalty": 0.5}
 CASES: dict[str, dict[str, dict[str, Any]]] = {"none": {"plain": {}, "penalties": PENALTIES}, "ngram": {"lookup": {}}}
 
@@ -50,21 +51,31 @@ def time_decoding(llm: LLM, batch: int, options: dict[str, Any]) -> tuple[float,
     return total, total - waiting
 
 
+def warm_up(llm: LLM) -> None:
+    """Compiles only the programs that the batches need, in parallel."""
+    loop = engine_of(llm)
+    decodes = [loop.runner.decode_shape(batch, loop.policy.max_depth, OUTPUT_TOKENS) for batch in BATCHES]
+    sizes = loop.limits.segment_buckets[0], loop.limits.segment_buckets[-1]
+    loop.runner.warm_up(decodes + [Shape("prefill", size, decodes[0].table_width) for size in sizes])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", default="llama-3.1-8b")
-    parser.add_argument("--runs", type=int, default=7)
+    parser.add_argument("--runs", type=int, default=9)
     arguments = parser.parse_args()
     for drafter, cases in CASES.items():
         setup = EngineSetup(arguments.shape, drafter, 3, rates_for_length(2), SIZES)
         with ExitStack() as stack:
             engines = [stack.enter_context(setup.load(max_model_len=length)) for length in LENGTHS]
+            for llm in engines:  # Compile first, since threads that start later would inherit the single core.
+                warm_up(llm)
+                llm._frontend.engine.call(lambda: os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})).result()
             for name, options in cases.items():
-                for batch in (1, 256):
-                    # The first turn compiles, and is left out.
-                    turns = [[time_decoding(llm, batch, options) for llm in engines] for _ in range(1 + arguments.runs)]
+                for batch in BATCHES:
+                    turns = [[time_decoding(llm, batch, options) for llm in engines] for _ in range(arguments.runs)]
                     for part, index in [("step", 0), ("host", 1)]:
-                        small, large = (statistics.median(turn[i][index] for turn in turns[1:]) for i in range(2))
+                        small, large = (min(turn[i][index] for turn in turns) for i in range(2))
                         times = f"{small * 1e3:.3f} ms at {LENGTHS[0]}, {large * 1e3:.3f} ms at {LENGTHS[1]}"
                         print(f"{name}, batch {batch}, {part}: {times} ({large / small - 1:+.1%})", flush=True)
 

@@ -106,6 +106,13 @@ def test_the_shell_examples_run(page, examples, tiny_model):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_quoted_source_path_exists(page):
+    roots = [ROOT, ROOT / "jaxspec", ROOT / "kernels" / "jaxspec_kernels"]
+    for path in re.findall(r"`(\w+/[\w/]+\.py)`", page.read_text()):
+        assert any((root / path).exists() for root in roots), path
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_quoted_command_has_its_flags(page):
     """Also those in tables and sentences, and those too large to run."""
     for quoted in re.findall(r"(?:^|[`/])jaxspec ([^`#\n]+)", page.read_text(), re.MULTILINE):

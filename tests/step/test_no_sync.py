@@ -151,7 +151,7 @@ def test_a_call_returns_before_its_work_ends(drafter, method, overlaps, monkeypa
             ahead, early = long_work(square), []
             for _ in range(5):
                 engine._launch(batch := engine.scheduler.schedule())
-                early.append(not ahead.is_ready() and not engine._in_flight[-1].receipt.tokens.words.is_ready())
+                early.append(not ahead.is_ready() and not engine._in_flight[-1].output.tokens.words.is_ready())
             assert batch.depth == 3
             engine.abort(requests)
             while engine._in_flight:
