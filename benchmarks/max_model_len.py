@@ -14,7 +14,7 @@ from unittest import mock
 import numpy as np
 
 from jaxspec import LLM, SamplingParams
-from jaxspec.bench.models import EngineSetup, engine_of
+from jaxspec.bench.models import EngineSetup, loop_of
 from jaxspec.config import rates_for_length
 from jaxspec.engine.device.programs import Shape
 from jaxspec.engine.device.transfer import PackedArrays
@@ -28,7 +28,7 @@ CASES: dict[str, dict[str, dict[str, Any]]] = {"none": {"plain": {}, "penalties"
 
 def time_decoding(llm: LLM, batch: int, options: dict[str, Any]) -> tuple[float, float]:
     """The mean seconds of a step while the whole batch decodes, and the part of them that the host is not waiting."""
-    loop, marks, waited = engine_of(llm), [], [0.0]
+    loop, marks, waited = loop_of(llm), [], [0.0]
     step, to_host = loop.step, PackedArrays.to_host
     all_prefilled = loop.counters.prompt_tokens + batch * PROMPT_TOKENS
 
@@ -53,7 +53,7 @@ def time_decoding(llm: LLM, batch: int, options: dict[str, Any]) -> tuple[float,
 
 def warm_up(llm: LLM) -> None:
     """Compiles only the programs that the batches need, in parallel."""
-    loop = engine_of(llm)
+    loop = loop_of(llm)
     decodes = [loop.runner.decode_shape(batch, loop.policy.max_depth, OUTPUT_TOKENS) for batch in BATCHES]
     sizes = loop.limits.segment_buckets[0], loop.limits.segment_buckets[-1]
     loop.runner.warm_up(decodes + [Shape("prefill", size, decodes[0].table_width) for size in sizes])

@@ -7,7 +7,7 @@ import reprlib
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NoReturn
 
-# Maps each unsupported option to the values at which it asks for nothing.
+# Maps each unsupported option to its "off" values, which are accepted because they change nothing.
 OffValues = Mapping[str, tuple[Any, ...]]
 ANY_VALUE = (object(),)
 
@@ -92,7 +92,7 @@ def token_ids(field: str, value: Any, *, vocab_size: float = math.inf, most: flo
 def supported_options(
     owner: str, given: Mapping[str, Any], supported: Collection[str], off_values: OffValues
 ) -> dict[str, Any]:
-    """Returns the supported options. Any other is refused, unless `off_values` says that its value asks for nothing."""
+    """Returns the supported options. Any other is refused, unless it is empty or has one of its `off_values`."""
     for name, value in given.items():
         if name in supported or name not in off_values or (allowed := off_values[name]) is ANY_VALUE:
             continue

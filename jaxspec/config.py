@@ -30,7 +30,7 @@ class SpeculativeConfig:
     synthetic_acceptance_rates: Sequence[float] | None = None
     disable_padded_drafter_batch: bool = False
     draft_tensor_parallel_size: int | None = None
-    rope_theta: float | None = None  # This and the next field override the values in a head's config.
+    rope_theta: float | None = None  # This and the next field override a draft network's config.
     eagle_aux_hidden_state_layer_ids: Sequence[int] | None = None
 
     @classmethod

@@ -83,8 +83,8 @@ class Frontend:
         if len(tokens) >= limit:
             raise ValueError(f"the prompt has {len(tokens)} tokens, which leaves no room within max_model_len={limit}")
 
-        barred_ids = self._check_token_options(params)
-        stop_ids = frozenset(params.stop_token_ids or ()) if params.ignore_eos else barred_ids
+        early_banned_ids = self._check_token_options(params)
+        stop_ids = frozenset(params.stop_token_ids or ()) if params.ignore_eos else early_banned_ids
         prediction = self._encode_prediction(params.prediction)[:limit]
         tokenizer = self.tokenizer if params.stop else self._tokenizer if params.detokenize else None
         self._warnings.check_seed(tokens, params)
@@ -93,7 +93,7 @@ class Frontend:
         for index in range(params.n):
             max_length = min(limit, len(tokens) + (params.max_tokens or limit))
             request = Request(list(tokens), params, max_length, _noise_key(seed, index), stop_ids, prediction)
-            request.barred_ids, request.streams = barred_ids, streams
+            request.early_banned_ids, request.streams = early_banned_ids, streams
             request.synthetic_rates = speculative.synthetic_rates if speculative else ()
             request.wants_prompt_logprobs = index == 0 and params.prompt_logprobs is not None
             if tokenizer is not None and (streams or params.stop):

@@ -1,4 +1,4 @@
-"""The Python interface. A vLLM offline script runs after changing its import."""
+"""The Python interface. A typical vLLM offline script runs after changing its import."""
 
 import numbers
 import os

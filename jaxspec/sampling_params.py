@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 
 from jaxspec import checks, vllm_options
 
-# These limits are the widths of each slot's arrays on the device.
+# The first three limits exist because arrays on the device have fixed widths.
 MAX_LOGPROBS = 20
 MAX_STOP_TOKEN_IDS = 128
 MAX_LISTED_TOKENS = 1024  # Applies to logit_bias and to allowed_token_ids separately.
@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 
 def _check_option_names(cls: type[T]) -> type[T]:
-    """Makes a dataclass refuse unknown options with a ValueError, and drop vLLM's options that ask for nothing."""
+    """Makes a dataclass refuse unknown options with a ValueError, and drop vLLM's options that are turned off."""
     init, names = cls.__init__, list(cls.__annotations__)
 
     @functools.wraps(init)
@@ -76,7 +76,7 @@ class SamplingParams:
         return self.temperature < GREEDY_BELOW
 
     def clone(self) -> Self:
-        """Returns an independent copy. The fields are checked again, since they may have been set since."""
+        """Returns an independent copy. The fields are checked again, because the caller may have changed them."""
         return type(self)(**vars(self))  # This also refuses an attribute with a misspelt name.
 
     def _check_randomness(self) -> None:

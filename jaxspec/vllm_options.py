@@ -1,6 +1,6 @@
 """Options of vLLM's that jaxspec does not implement, but that a script may still pass.
 
-Each table maps an option to the values at which it asks for nothing beyond what jaxspec does. None and an empty list
+Each table maps an option to its "off" values, which match what jaxspec does anyway. None and an empty list
 or dict are such values for every option. At any other value the option is refused by name.
 """
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from jaxspec import LLM, SamplingParams
-from jaxspec.bench.models import engine_of
+from jaxspec.bench.models import loop_of
 from tests.tiny import FAMILY
 
 HELD_OUT = json.loads((FAMILY / "held_out.json").read_text())
@@ -16,7 +16,7 @@ def tokens_per_step(head, kernels, **options):
     prompts = [{"prompt_token_ids": answer["prompt_token_ids"]} for answer in HELD_OUT["answers"]]
     speculative = {"model": FAMILY / head, "num_speculative_tokens": depth}
     with LLM(FAMILY / "target", speculative_config=speculative, max_model_len=96, max_num_seqs=1, **options) as llm:
-        assert engine_of(llm).runner.config.kernels == kernels
+        assert loop_of(llm).runner.config.kernels == kernels
         outputs = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=32))
     rounds = [output.metrics.speculative_decoding for output in outputs]
     measured = 1 + sum(r.num_accepted_draft_tokens for r in rounds) / sum(r.num_spec_steps for r in rounds)

@@ -22,8 +22,8 @@ PROMPT_OPTIONS = (
     *("functions", "multi_modal_data", "prompt_embeds", "reasoning_effort", "suffix", "truncate_prompt_tokens"),
 )
 
-# These options of other programs would change the result. Each has the values at which it asks for nothing.
-# A null, an empty string, an empty list and an empty object ask for nothing in any of them.
+# These options of other programs would change the result. Each is listed with its "off" values.
+# A null, an empty string, an empty list and an empty object count as off, except as in `_ON_WHEN_EMPTY`.
 UNSUPPORTED_OPTIONS: dict[str, tuple[Any, ...]] = {
     # OpenAI's requests.
     "best_of": (1,),
@@ -69,7 +69,7 @@ _ON_WHEN_EMPTY = ("guided_json", "web_search_options")
 
 
 def check_options_are_off(fields: Mapping[str, Any], options: Mapping[str, tuple[Any, ...]]) -> None:
-    """Raises ValueError if a field is one of the unsupported `options` and has a value that asks for something."""
+    """Raises ValueError if a field is one of the unsupported `options` and is not turned off."""
     for name, value in fields.items():
         if name not in options or (name == "best_of" and value == fields.get("n")):
             continue

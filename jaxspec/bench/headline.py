@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.bench.floor import measure_rates, prefill_floor_seconds
-from jaxspec.bench.models import EngineSetup, Row, engine_of, timing_columns
+from jaxspec.bench.models import EngineSetup, Row, loop_of, timing_columns
 from jaxspec.bench.step import StepCase, measure_step
 from jaxspec.bench.throughput import time_generate
 from jaxspec.engine.device import plans
@@ -49,7 +49,7 @@ def measure_prefill(shape: str, tokens: int, options: dict[str, Any]) -> Row:
     """Times `generate` for one prompt, up to its first token."""
     setup = EngineSetup(shape, "none", 0, (), options)
     with setup.load(max_num_seqs=1, max_model_len=tokens + 1, enable_prefix_caching=False) as llm:
-        runner = engine_of(llm).runner
+        runner = loop_of(llm).runner
         seconds = statistics.median([time_generate(llm, [tokens], [1]) for _ in range(1 + RUNS)][1:])
         rates = measure_rates(str(runner.dtype))
         floor = prefill_floor_seconds(runner.config.target, rates, runner.dtype, tokens)

@@ -42,7 +42,7 @@ class EngineSetup:
 
     def labels(self, llm: LLM) -> Row:
         """Returns the columns that say what was measured."""
-        runner, has_drafter = engine_of(llm).runner, self.drafter != "none"
+        runner, has_drafter = loop_of(llm).runner, self.drafter != "none"
         first_rates = " ".join(f"{rate:.2g}" for rate in self.acceptance_rates[:3])
         return {
             "device": jax.devices()[0].device_kind,
@@ -69,7 +69,7 @@ def timing_columns(seconds: float, floor: float, rates: DeviceRates) -> Row:
     }
 
 
-def engine_of(llm: LLM) -> Loop:
+def loop_of(llm: LLM) -> Loop:
     """Returns the engine's loop once no step is in flight. The caller may use it while no request is open."""
     engine = llm._frontend.engine
     return engine.call(lambda: engine.loop).result()

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.bench.floor import floor_seconds, measure_rates
-from jaxspec.bench.models import EngineSetup, Row, engine_of, folder_of, timing_columns
+from jaxspec.bench.models import EngineSetup, Row, folder_of, loop_of, timing_columns
 from jaxspec.config import rates_for_length
 from jaxspec.engine.device import plans
 from jaxspec.engine.device.startup import start_jax
@@ -72,7 +72,7 @@ def measure_step(
     sizes = {"max_num_seqs": batch, "max_model_len": max_model_len, "num_gpu_blocks_override": pages}
     setup = EngineSetup(shape, drafter, depth, rates_for_length(acceptance_length), options, packs_accepted_tokens)
     with setup.load(**sizes, quantization=quantization, batch_invariant=batch_invariant) as llm:
-        runner = engine_of(llm).runner
+        runner = loop_of(llm).runner
         _fill_caches(llm)
         timing, rates = time_steps(llm, batch, context, depth, steps), measure_rates(str(runner.dtype))
         if profile is not None:
@@ -98,7 +98,7 @@ def measure_step(
 
 def time_steps(llm: LLM, batch: int, context: int, depth: int, steps: int, runs: int = 5) -> StepTiming:
     """Times `steps` steps from `context` tokens on. It overwrites the engine's pages, so turn prefix caching off."""
-    runner, speculative, rng = engine_of(llm).runner, llm._frontend.config.speculative_config, np.random.default_rng(0)
+    runner, speculative, rng = loop_of(llm).runner, llm._frontend.config.speculative_config, np.random.default_rng(0)
     limits = runner.limits
     length = min(limits.max_model_len, length_after(context, depth, steps))
     leases = []
@@ -131,7 +131,7 @@ def time_steps(llm: LLM, batch: int, context: int, depth: int, steps: int, runs:
 
 def _fill_caches(llm: LLM) -> None:
     """Fills the caches with random values, because a GPU computes faster on zeros than on real data."""
-    runner = engine_of(llm).runner
+    runner = loop_of(llm).runner
     caches, drafter = jax.tree.map(_random_like, (runner.state.caches, runner.state.drafter))
     runner.state = runner.state._replace(caches=caches, drafter=drafter)
 

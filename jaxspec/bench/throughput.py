@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 
 from jaxspec.bench.idle import idle_share
-from jaxspec.bench.models import EngineSetup, Row, engine_of
+from jaxspec.bench.models import EngineSetup, Row, loop_of
 from jaxspec.bench.step import PAGE_SIZE, time_steps
 from jaxspec.llm import LLM
 from jaxspec.sampling_params import SamplingParams
@@ -68,7 +68,7 @@ def _decode(setup: EngineSetup, sizes: RequestSizes) -> Iterator[Row]:
     bare: dict[int, float] = {}
     for run_ahead in (True, False):
         with setup.load(**sizes.engine_options, async_scheduling=run_ahead) as llm:
-            depth = engine_of(llm).policy.max_depth
+            depth = loop_of(llm).policy.max_depth
             _warm_up(llm, sizes, [depth])
             for batch in sizes.batches:
                 run = _time_decoding(llm, batch, sizes, runs=1)
@@ -98,7 +98,7 @@ def _warmup(setup: EngineSetup, sizes: RequestSizes) -> Iterator[Row]:
     with (adaptive := replace(setup, depth=None)).load(**sizes.engine_options) as llm:
         start = time.perf_counter()
         llm.warmup()
-        seconds, programs = time.perf_counter() - start, engine_of(llm).runner.programs
+        seconds, programs = time.perf_counter() - start, loop_of(llm).runner.programs
         yield adaptive.labels(llm) | {"programs": len(programs.compiled), "seconds": seconds}
 
 
@@ -149,7 +149,7 @@ def _depth(setup: EngineSetup, sizes: RequestSizes) -> Iterator[Row]:
 
 def _warm_up(llm: LLM, sizes: RequestSizes, depths: Sequence[int]) -> None:
     """Compiles only the programs that these batches need, which is much quicker than `llm.warmup()`."""
-    engine = engine_of(llm)
+    engine = loop_of(llm)
     decodes = [
         engine.runner.decode_shape(batch, depth, sizes.prompt_len) for batch in sizes.batches for depth in depths
     ]
@@ -160,7 +160,7 @@ def _warm_up(llm: LLM, sizes: RequestSizes, depths: Sequence[int]) -> None:
 def _time_decoding(llm: LLM, batch: int, sizes: RequestSizes, runs: int) -> DecodeTiming:
     results: list[DecodeTiming] = []
     while len(results) < runs:
-        programs = engine_of(llm).runner.programs.compiled
+        programs = loop_of(llm).runner.programs.compiled
         compiled, result = len(programs), _time_decoding_once(llm, batch, sizes)
         if len(programs) == compiled:  # A run that compiled is discarded, since compiling stalls the run-ahead.
             results.append(result)
@@ -169,7 +169,7 @@ def _time_decoding(llm: LLM, batch: int, sizes: RequestSizes, runs: int) -> Deco
 
 def _time_decoding_once(llm: LLM, batch: int, sizes: RequestSizes) -> DecodeTiming:
     """Times `generate` from the last prefill until the first request ends."""
-    engine, readings = engine_of(llm), []
+    engine, readings = loop_of(llm), []
     counters, take_step = engine.counters, engine.step
     all_prefilled = counters.prompt_tokens + batch * sizes.prompt_len
 
@@ -186,7 +186,7 @@ def _time_decoding_once(llm: LLM, batch: int, sizes: RequestSizes) -> DecodeTimi
 
 
 def time_generate(llm: LLM, prompt_lens: list[int], output_lens: list[int]) -> float:
-    rng, runner = np.random.default_rng(0), engine_of(llm).runner
+    rng, runner = np.random.default_rng(0), loop_of(llm).runner
     prompts = [
         {"prompt_token_ids": rng.integers(runner.config.target.vocab_size, size=n).tolist()} for n in prompt_lens
     ]

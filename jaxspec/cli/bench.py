@@ -42,8 +42,8 @@ def step(
     acceptance_length: Annotated[
         float, Option(min=1, max=33, help="Synthetic tokens per step, if the depth allows.")
     ] = 2.6,
-    max_model_len: Annotated[int | None, Option(help="If more than the steps need.")] = None,
-    num_gpu_blocks_override: Annotated[int | None, Option(help="If more pages than the steps need.")] = None,
+    max_model_len: Annotated[int | None, Option(help="Default: what the steps need.")] = None,
+    num_gpu_blocks_override: Annotated[int | None, Option(help="Default: what the steps need.")] = None,
     steps: Annotated[int | None, Option(min=1, help="Steps in each timed run: 100, or 20 on a CPU.")] = None,
     dtype: Dtype = "auto",
     kernels: Kernels = "auto",
@@ -55,7 +55,7 @@ def step(
     plot_file: Annotated[Path | None, Option("--plot", help="Draw the rows to this .png or .svg file.")] = None,
     profile: Annotated[Path | None, Option(help="Write a trace of a few steps of each case to this folder.")] = None,
 ) -> None:
-    """Time the bare decoding step against the memory floor. Repeat an option to sweep it."""
+    """Time one decoding step, and compare it with the hardware's lower bound. Repeat an option to sweep it."""
     from jaxspec.bench import plot
     from jaxspec.bench.headline import headline
     from jaxspec.bench.models import default_shape
@@ -101,11 +101,11 @@ def throughput(
     shape: Annotated[str | None, Option(help=f"{SHAPE_HELP}. The default suits the device.")] = None,
     drafter: Annotated[str, Option(help="none, ngram or a shape.")] = "none",
     depth: Annotated[int, Option(min=0)] = 3,
-    batch: Annotated[list[int], Option(min=1, help="Requests at once; mixed runs on the greatest.")] = [1],  # noqa: B006
+    batch: Annotated[list[int], Option(min=1, help="Batch size; 'mixed' uses the largest.")] = [1],  # noqa: B006
     prompt_len: Annotated[int, Option(min=2, help="Tokens in a prompt; the mean, for mixed.")] = 128,
     output_len: Annotated[int, Option(min=32, help="Tokens in an output; the mean, for mixed.")] = 128,
     requests: Annotated[int, Option(min=1, help="The number of requests, for mixed.")] = 1000,
-    max_model_len: Annotated[int | None, Option(help="If more than the requests need.")] = None,
+    max_model_len: Annotated[int | None, Option(help="Default: what the requests need.")] = None,
     acceptance_rate: Annotated[float, Option(min=0, max=1, help="The synthetic chance that a draft passes.")] = 0.8,
     dtype: Dtype = "auto",
     kernels: Kernels = "auto",

@@ -12,7 +12,7 @@ def convert(
     target: Annotated[str | None, Option(help="For a head: the model that it drafts for.")] = None,
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None,
     dtype: Annotated[str, Option(help="auto, float32 or bfloat16. auto loses no precision.")] = "auto",
-    layout: Annotated[str, Option(help="native, or for a head speculators, which vLLM reads.")] = "native",
+    layout: Annotated[str, Option(help="native, or speculators (heads only), for vLLM.")] = "native",
 ) -> None:
     """Rewrite a model or a drafter's head in the native format, which is Orbax."""
     from jaxspec.loading import convert

@@ -34,7 +34,7 @@ ENGINE_FLAGS: dict[str, tuple[type, str]] = {
     "trust_remote_code": (bool, _NO_EFFECT),
     "enforce_eager": (bool, _NO_EFFECT),
     "disable_log_stats": (bool, _NO_EFFECT),
-    "tensor_parallel_size": (int, "Split the model over this many devices. train-drafter splits it only to answer."),
+    "tensor_parallel_size": (int, "Split the model over this many devices. Training itself uses one device."),
     "quantization": (str, "'fp8' stores the projections' weights in 8 bits."),
     "batch_invariant": (bool, "Give bitwise equal results in any batch, on a Hopper GPU."),
 }

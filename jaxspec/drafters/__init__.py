@@ -1,1 +1,1 @@
-"""The ways to guess the next tokens. Other packages know them only through `Drafter` and `DrafterNeeds`."""
+"""The ways to guess the next tokens. Other packages import only `base`, `needs` and `methods`."""

@@ -35,7 +35,7 @@ class Choose(Protocol):
 
 
 class Pass(NamedTuple):
-    """One run of `width` tokens for each row through some weights and caches."""
+    """Describes a forward pass of `width` tokens for each row, so that the benchmark can compute its cost."""
 
     weights: tuple[WeightSpec, ...]
     caches: tuple[CacheSpec, ...]
@@ -63,13 +63,13 @@ class Drafter(abc.ABC):
         return own
 
     def passes(self, depth: int) -> list[Pass]:
-        """The work of one round, for the benchmark's floor."""
+        """The forward passes of one round, for the lower bound on step time in `bench/floor.py`."""
         return []
 
     def prefill(
         self, weights: Weights, state: DrafterState, rows: Rows, segments: Segments, features: Features
     ) -> DrafterState:
-        """Caches tokens that the slots already hold: a chunk of the prompt, or those generated while it was unused."""
+        """Fills the drafter's cache for a chunk of the prompt, or for tokens that were generated at depth 0."""
         return state
 
     def observe(
@@ -82,4 +82,4 @@ class Drafter(abc.ABC):
     def propose(
         self, weights: Weights, state: DrafterState, rows: Rows, usable: Int[Array, "rows"], depth: int, choose: Choose
     ) -> tuple[Drafts, DrafterState]:
-        """Guesses `depth` tokens for each row. Only a row's first `usable` drafts are verified, and have pages."""
+        """Guesses `depth` tokens for each row. Only the first `usable` are verified and have pages reserved."""

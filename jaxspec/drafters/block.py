@@ -33,7 +33,7 @@ class BlockDrafter(FeatureDrafter):
         self, weights: Weights, state: Caches, rows: Rows, usable: Int[Array, "rows"], depth: int, choose: Choose
     ) -> tuple[Drafts, Caches]:
         net, ids = BlockNet(self.config, weights, self.kernels), weights.get(TOKEN_IDS)
-        unused = 0 if self.config.sample_from_anchor else 1  # the anchor's own output may not be a draft
+        unused = 0 if self.config.sample_from_anchor else 1  # 1 if the anchor's output is not a draft
         block = jnp.where(jnp.arange(depth + unused) == 0, rows.last_tokens[:, None], self.config.mask_token_id)
         # The block's keys and values are written at its positions. `observe` later replaces them with the context's.
         batch = TokenBatch(block, rows.segments(rows.lengths - 1, usable + unused))

@@ -119,7 +119,7 @@ class PagedAttend:
 
 
 def _within_window(segments: Segments, width: int, window: int, page_size: int) -> Segments:
-    """Drops the pages that begin more than `window` positions before a segment. The window thus starts with a page."""
+    """Drops the pages that begin over `window` positions before a segment, so the window starts at a page boundary."""
     dropped = jnp.clip(-((window - segments.starts) // page_size), 0, segments.starts // page_size)
     most_pages = min(segments.page_table.shape[1], (window + width) // page_size + 2)
     columns = dropped[:, None] + jnp.arange(most_pages)

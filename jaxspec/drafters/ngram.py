@@ -20,8 +20,8 @@ from jaxspec.specs.weights import Weights
 from jaxspec_kernels import Kernels
 
 PREDICTION_WINDOW = 16  # tokens to match against a prediction, enough to tell similar lines of a file apart
-SURE_MATCH = 4  # a shorter match may be chance, so it does not update the shift
-START = -2  # a token imagined before both the prediction and the output, so that their beginnings match
+MIN_RELIABLE_MATCH = 4  # a shorter match may be chance, so it does not update the shift
+START = -2  # a sentinel placed before both the prediction and the output, so that their beginnings match
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,8 @@ class NgramLookup(Drafter):
         branches += [functools.partial(with_predictions, width) for width in prediction_widths]
         index = jnp.where(
             rows.any(prediction_lengths > 0),
-            len(widths) + rows.first_that_holds(prediction_widths, jnp.maximum(rows.lengths, prediction_lengths)),
-            rows.first_that_holds(widths, rows.lengths),
+            len(widths) + rows.smallest_width_index(prediction_widths, jnp.maximum(rows.lengths, prediction_lengths)),
+            rows.smallest_width_index(widths, rows.lengths),
         )
         drafts, state = lax.switch(index, branches)
         return Drafts(drafts), state
@@ -88,7 +88,7 @@ def _from_prediction(rows: Rows, shifts: Int[Array, "rows"], depth: int, width: 
     positions = start[:, None] + jnp.arange(depth)
     tokens = jnp.take_along_axis(prediction, positions, axis=1, mode="clip")
     tokens = jnp.where(positions < s.prediction_length[:, None], tokens, NO_TOKEN)
-    return tokens, matched, jnp.where(matched >= SURE_MATCH, start - written, shifts)
+    return tokens, matched, jnp.where(matched >= MIN_RELIABLE_MATCH, start - written, shifts)
 
 
 def _suffix(rows: Rows, length: int, since: Int[Array, "rows 1"]) -> Int[Array, "rows length"]:

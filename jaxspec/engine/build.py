@@ -1,4 +1,4 @@
-"""Builds an engine from its options. Everything that can be refused is refused before the weights load."""
+"""Builds an engine from its options. The options and the memory budget are checked before the weights load."""
 
 from dataclasses import replace
 
@@ -38,7 +38,10 @@ def build_engine(config: EngineConfig, target: Checkpoint[Model], draft: Checkpo
     draft_placement = replace(placement, splits=splits_drafter(config, drafter))
     step = StepConfig(model, drafter, _verifier(speculative), kernels, config.block_size, mesh, draft_placement.shards)
     # A target that drafts for itself uses one copy of its weights for both.
-    is_twin = draft is not None and (draft.folder, draft_placement.shards) == (target.folder, placement.shards)
+    drafts_for_itself = draft is not None and (draft.folder, draft_placement.shards) == (
+        target.folder,
+        placement.shards,
+    )
     max_depth, adapts_depth = _depth(speculative, step.needs)
     limits = plan_limits(
         config,
@@ -50,7 +53,7 @@ def build_engine(config: EngineConfig, target: Checkpoint[Model], draft: Checkpo
         device=device,
         placement=placement,
         drafter=DrafterMemory(
-            weights=() if draft is None or is_twin else draft.config.weights(),
+            weights=() if draft is None or drafts_for_itself else draft.config.weights(),
             state=() if drafter is None else drafter.state_arrays(config.block_size),
             placement=draft_placement,
         ),
@@ -62,7 +65,7 @@ def build_engine(config: EngineConfig, target: Checkpoint[Model], draft: Checkpo
         return load_weights(checkpoint, dtype, placement)
 
     target_weights = load(target, placement)
-    own = {} if draft is None else target_weights if is_twin else load(draft, draft_placement)
+    own = {} if draft is None else target_weights if drafts_for_itself else load(draft, draft_placement)
     weights = EngineWeights(target_weights, {} if drafter is None else drafter.borrow(own, target_weights))
     policy = Policy(
         max_depth=max_depth,

@@ -40,7 +40,7 @@ class Request:
     noise_key: int = 0  # The 64-bit key of the sampling noise.
     stop_ids: frozenset[int] = frozenset()  # The user's stop ids, and the model's unless `ignore_eos` is set.
     prediction: list[int] = field(default_factory=list)
-    barred_ids: frozenset[int] = frozenset()  # Banned until `min_tokens`: the stop ids and all end tokens.
+    early_banned_ids: frozenset[int] = frozenset()  # Banned until `min_tokens`: the stop ids and all end tokens.
     synthetic_rates: tuple[float, ...] = ()
     wants_prompt_logprobs: bool = False
     detokenizer: Detokenizer | None = None  # Set only for a stream or a request with stop strings.

@@ -23,7 +23,7 @@ class Counters:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
-    rounds_with_drafts: int = 0  # This and the next count leave out the last round of each request.
+    rounds_with_drafts: int = 0  # Both `rounds_with_*` counters exclude each request's last round.
     rounds_with_accepted: int = 0
     speculation: SpeculativeMetrics = field(default_factory=SpeculativeMetrics)
 

@@ -85,14 +85,14 @@ class _EngineThread(threading.Thread):
             self.join(timeout)
 
     def _handle_message_or_step(self) -> bool:
-        """Returns False when the thread should stop. Messages come first, so that an abort saves the next step."""
+        """Returns False when the thread should stop. Messages come first, so aborted requests run no further step."""
         action = self._loop.step if self._loop.has_work and self.messages.empty() else self.messages.get()
         if action is None:
             return False
         try:
             action()
         except BaseException as error:
-            # If the reset fails as well, the next step raises, and its requests are told before another attempt.
+            # If the reset fails as well, the next step raises; its requests get that error, and the reset is retried.
             with contextlib.suppress(Exception):
                 self._loop.reset_after_error(error)
         return True

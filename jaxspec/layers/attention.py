@@ -40,10 +40,10 @@ def write_indices_of(batch: TokenBatch, pages: KVPages, kernels: Kernels) -> Wri
 
 
 class Attention(nnx.Module):
-    """Calling it attends over pages. Draft networks and training attend in their own ways, between its two halves."""
+    """Paged attention. Draft networks and training run their own attention between `project_in` and `project_out`."""
 
     def __init__(self, weights: Weights, layer: str, config: DecoderConfig, kernels: Kernels) -> None:
-        eps, has_norm = config.rms_norm_eps, f"{layer}.attention_norm.weight" in weights  # EAGLE's first has none
+        eps, has_norm = config.rms_norm_eps, f"{layer}.attention_norm.weight" in weights  # not in EAGLE's layer 0
         self.norm = rms_norm(weights, f"{layer}.attention_norm", eps) if has_norm else None
         self.qkv = Linear(weights, f"{layer}.attention.qkv", kernels)
         self.q_norm, self.k_norm = (

@@ -17,7 +17,7 @@ from jaxspec.loading.files.hub import fetch_folder, fetch_subfolder
 from jaxspec.loading.files.readers import StoredTensor, read_json
 from jaxspec.loading.files.weight_files import draft_net_tensors, model_tensors
 from jaxspec.loading.native.checkpoint import WEIGHTS, is_native, load_native_weights, read_native
-from jaxspec.loading.placement import AS_STORED, Placement
+from jaxspec.loading.placement import DEFAULT_PLACEMENT, Placement
 from jaxspec.loading.tensors import Matched, match_tensors
 from jaxspec.models.base import Model, Network
 from jaxspec.models.draft_config import DraftNetConfig
@@ -58,7 +58,7 @@ def open_folder(name: str, folder: Path) -> Checkpoint:
     return Checkpoint(name, folder, config, frozenset(token for token in end_ids if token < config.vocab_size))
 
 
-def load_weights(checkpoint: Checkpoint, dtype: DTypeLike, placement: Placement = AS_STORED) -> Weights:
+def load_weights(checkpoint: Checkpoint, dtype: DTypeLike, placement: Placement = DEFAULT_PLACEMENT) -> Weights:
     name, folder, network = checkpoint.name, checkpoint.folder, checkpoint.config
     if is_native(folder):
         fetch_subfolder(name, folder, WEIGHTS)
@@ -112,7 +112,7 @@ def _is_draft_net(name: str, folder: Path) -> bool:
 
 
 def _joined(parts: list[StoredTensor], dtype: DTypeLike) -> np.ndarray:
-    # NumPy does this, since XLA would compile a program for each shape. The result is new, so JAX need not copy it.
+    # Join in NumPy, since XLA would compile for each shape. The result is a new array, so JAX need not copy it.
     return np.concatenate([part.read() for part in parts], dtype=dtype, casting="unsafe")
 
 

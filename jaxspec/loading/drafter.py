@@ -50,7 +50,7 @@ def _published_draft_net(
             return None
         if (folder / "mask_embedding.pt").exists():
             raise ValueError("heads that keep the mask token's embedding in mask_embedding.pt are not supported")
-        if has_one_midlayer(stored):  # such a config is often a copy of the target's, with the target's depth
+        if has_one_midlayer(stored):  # such a config often copies the target's number of layers
             raw = raw | {"num_hidden_layers": 1}
         net = _fit_to_target(
             parse_draft_net_config(raw, method, tensors, target, _given_taps(speculative)), speculative, target
@@ -62,7 +62,7 @@ def _published_draft_net(
 
 def _fit_to_target(net: DraftNetConfig, speculative: SpeculativeConfig, target: Model) -> DraftNetConfig:
     """Applies the user's overrides, and refuses a network that was made for another target."""
-    # DeepSpec publishes its DFlash heads as DSpark heads without the Markov part.
+    # DeepSpec publishes its DFlash networks as DSpark networks without the Markov part.
     _check_method(speculative, net.method, *["dflash"] * (net.method == "dspark" and not net.markov_rank))
     if net.target_hidden_size != target.hidden_size:
         raise ValueError(f"it is for a target of hidden size {net.target_hidden_size}, not {target.hidden_size}")
@@ -74,7 +74,7 @@ def _fit_to_target(net: DraftNetConfig, speculative: SpeculativeConfig, target: 
         if taps is not None:
             raise ValueError(f"it reads only the target's final state, so {_TAPS} does not apply")
         if net.taps != (target.num_layers,) or net.hidden_size != target.hidden_size:
-            raise ValueError("it reads the final state of a target of another depth or width")
+            raise ValueError("it reads the final state of a target with another layer count or hidden size")
     if taps is not None and len(taps) != len(net.taps):
         checks.refuse(_TAPS, f"{len(net.taps)} layers for this head", list(taps))
     net = replace(net, taps=taps or net.taps, rope_theta=float(speculative.rope_theta or net.rope_theta))

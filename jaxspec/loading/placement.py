@@ -61,7 +61,7 @@ class Placement:
         return NamedSharding(self.mesh, partition(spec.shape, spec.shard_axis, self.shards))
 
 
-AS_STORED = Placement()
+DEFAULT_PLACEMENT = Placement()
 
 
 def _interleave(joined: np.ndarray, sizes: list[int], shards: int) -> np.ndarray:

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxspec.loading.placement import AS_STORED, Placement
+from jaxspec.loading.placement import DEFAULT_PLACEMENT, Placement
 from jaxspec.models.base import Network
 from jaxspec.specs.weights import Weights
 
 
-def random_weights(network: Network, dtype: DTypeLike, seed: int, placement: Placement = AS_STORED) -> Weights:
-    """Matrices keep the variance of their input, so activations and logits stay near 1."""
+def random_weights(network: Network, dtype: DTypeLike, seed: int, placement: Placement = DEFAULT_PLACEMENT) -> Weights:
+    """Matrices are scaled by 1 / sqrt(inputs), so activations and logits have a variance near 1."""
     specs = network.weights()
     keys = np.random.default_rng(seed % 2**64).integers(2**32, size=(len(specs), 2), dtype=np.uint32)
     weights: Weights = {}

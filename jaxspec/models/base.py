@@ -15,12 +15,12 @@ class ForwardPass(NamedTuple):
     hidden: Hidden  # the input of `Model.logits`
     features: Features
     caches: Caches
-    records: tuple[Records, ...]  # one entry for each layer
+    records: tuple[Records, ...]  # one entry for each cache, passed to `CacheSpec.commit`
 
 
 @runtime_checkable
 class Network(Protocol):
-    """Anything with weights and caches, which is all that loading, sharding and the memory budget need to know."""
+    """A model or a draft network: its sizes, weights and caches, for loading, sharding and the memory budget."""
 
     @property
     def vocab_size(self) -> int: ...
@@ -36,7 +36,7 @@ class Network(Protocol):
     def weights(self) -> tuple[WeightSpec, ...]: ...
 
     def caches(self) -> tuple[CacheSpec, ...]:
-        """One for each layer."""
+        """In the order in which `forward` takes and returns them; usually one for each layer."""
 
     def why_indivisible(self, shards: int) -> str | None:
         """Why the network cannot be split among this many devices, or None if it can."""

@@ -18,7 +18,7 @@ TOKEN_IDS = "token_ids"  # the weight that gives the target's id for each token 
 
 @dataclass(frozen=True, kw_only=True)
 class DraftNetConfig(DecoderConfig):
-    """The inherited fields describe the network's own layers, except `vocab_size`, which is the target's."""
+    """The inherited fields describe its own layers, but `vocab_size` and `max_positions` are the target's."""
 
     method: Literal["eagle", "eagle3", "dflash", "dspark"]
     taps: tuple[int, ...]  # the target's states that it reads, numbered as in `Model.forward`
@@ -40,7 +40,7 @@ class DraftNetConfig(DecoderConfig):
     # DFlash and DSpark. A block is the last known token, called the anchor, followed by mask tokens.
     block_size: int = 0
     mask_token_id: int = 0
-    sample_from_anchor: bool = False  # each token of a block predicts the next position, so the anchor gives a draft
+    sample_from_anchor: bool = False  # if set, outputs predict the next position, so the anchor's is a draft too
     markov_rank: int = 0
     sliding_non_causal: bool = False  # if not, a token of a block sees no later one in a sliding layer
 
@@ -50,7 +50,7 @@ class DraftNetConfig(DecoderConfig):
 
     @property
     def max_depth(self) -> int | None:
-        """A network drafts badly with a larger block than it was trained on."""
+        """The most drafts in a round: those of the block size that it was trained on. None for EAGLE."""
         return self.block_size - (not self.sample_from_anchor) if self.drafts_blocks else None
 
     def slides(self, layer: int) -> bool:

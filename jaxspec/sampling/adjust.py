@@ -34,7 +34,7 @@ def adjust(logits: Logits, drafts: Int[Array, "rows depth"], rows: Rows) -> Logi
 
     banned = per_row(s.allowed_ids[:, 0] != NO_TOKEN) & (tally(s.allowed_ids) == 0)
     too_early = rows.next_positions(width) < s.min_length[:, None]
-    banned |= too_early[..., None] & (tally(s.barred_ids) > 0)
+    banned |= too_early[..., None] & (tally(s.early_banned_ids) > 0)
     logits = logits + tally(s.bias_ids, s.biases)
     banned |= logits == -jnp.inf
 
@@ -47,7 +47,7 @@ def adjust(logits: Logits, drafts: Int[Array, "rows depth"], rows: Rows) -> Logi
     # The tokens are counted again at every step, so there are no counts to undo when a draft is rejected.
     widths = scan_widths(rows.context)
     scans = [functools.partial(count_tokens, scan_width) for scan_width in widths]
-    prompt_counts, counts = lax.switch(rows.first_that_holds(widths, rows.lengths), scans)
+    prompt_counts, counts = lax.switch(rows.smallest_width_index(widths, rows.lengths), scans)
     for i in range(width - 1):
         counts += (per_row(drafts[:, i]) == jnp.arange(vocab)) & (jnp.arange(width)[:, None] > i)
     seen = (counts > 0) | (prompt_counts > 0)

@@ -28,7 +28,7 @@ class Settings(NamedTuple):
     biases: Float[Array, "rows listed"]
     allowed_ids: Int[Array, "rows listed"]
     stop_ids: Int[Array, "rows stops"]
-    barred_ids: Int[Array, "rows stops"]  # cannot be sampled before `min_length` is reached
+    early_banned_ids: Int[Array, "rows stops"]  # cannot be sampled before `min_length` is reached
     prompt_length: Int[Array, "rows"]
     min_length: Int[Array, "rows"]
     max_length: Int[Array, "rows"]
@@ -97,7 +97,7 @@ class Rows:
     def any(self, wanted: Bool[Array, "rows"]) -> Bool[Array, ""]:
         return jnp.any(wanted & self.live)
 
-    def first_that_holds(self, widths: list[int], lengths: Int[Array, "rows"]) -> Int[Array, ""]:
+    def smallest_width_index(self, widths: list[int], lengths: Int[Array, "rows"]) -> Int[Array, ""]:
         """The index of the first of the ascending `widths` that no live row's length exceeds."""
         longest = jnp.where(self.live, lengths, 0).max()
         return (longest > jnp.array(widths[:-1], jnp.int32)).sum()

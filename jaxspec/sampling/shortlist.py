@@ -1,4 +1,4 @@
-"""A shortcut for top-p sampling that avoids the search for its threshold, which takes eight passes over the logits.
+"""A shortcut for top-p sampling that avoids the search for its threshold (8 passes on a GPU, 32 on a CPU).
 
 A token's score is its logit plus its Gumbel noise, and the sampled token is the one with the highest score in the
 nucleus. That token is nearly always among the few highest scores of the whole vocabulary. One pass over the logits is

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-# A large batch first sums each row in up to this many parts. Left to itself, XLA chooses parts of half the length, so
+# A large batch first sums each row in up to this many parts. XLA's default parts are half as long, so
 # a GPU's threads exchange twice as many partial sums.
 PARTS = 256
 # Smaller batches are left to XLA. Their parts would be too few to occupy a GPU, and for a single row XLA would write

@@ -1,1 +1,1 @@
-"""How a model describes its weights, its caches and its input. The engine reads these descriptions and nothing else."""
+"""How a model describes its weights, its caches and its input to the engine."""

@@ -1,4 +1,4 @@
-"""The description of what a layer remembers between steps. The engine allocates, shards and budgets from it."""
+"""Describes the arrays that a layer keeps between steps, so that the engine can size, allocate and shard them."""
 
 import math
 from dataclasses import dataclass
@@ -14,7 +14,7 @@ from jaxspec_kernels import attention
 
 Cache = Any  # one layer's arrays, in the structure that its `CacheSpec.arrays` returns
 Caches = tuple[Cache, ...]
-Records = Any  # what one layer noted about each token of a batch with drafts, or None
+Records = Any  # the per-token values that a layer returns for `CacheSpec.commit`, or None
 ArraySpecs = Any  # one `ArraySpec`, or tuples of them
 
 
@@ -47,7 +47,7 @@ class CacheSpec(Protocol):
     def arrays(self, page_size: int) -> ArraySpecs: ...
 
     def commit(self, cache: Cache, records: Records, batch: TokenBatch, kept: Int[Array, "segments"]) -> Cache:
-        """The cache after a batch with drafts, of which each run keeps only its first `kept` tokens."""
+        """Returns the cache with the records of each segment's first `kept` tokens applied."""
 
     def why_no_kernel(self, page_size: int) -> str | None:
         """Why the layer must read this cache with XLA even where kernels can run, or None."""
@@ -56,7 +56,7 @@ class CacheSpec(Protocol):
         """The temporary memory that reading this cache with XLA needs, for the memory budget."""
 
     def operations_per_token(self, context: int) -> int:
-        """The multiplications and additions of reading this cache, for the benchmark's floor."""
+        """The FLOPs for one token to read this cache, for the lower bound on step time in `bench/floor.py`."""
 
 
 @dataclass(frozen=True)

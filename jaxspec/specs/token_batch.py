@@ -16,14 +16,14 @@ Flat = Float[Array, "tokens hidden"]  # the result of `TokenBatch.flatten`
 
 @dataclass(frozen=True)
 class TokenBatch:
-    """Runs of consecutive tokens, all of one width. `segments` gives each run's slot, position and real length.
+    """Segments of consecutive tokens, padded to one width. `segments` gives each one's slot, start and length.
 
-    Decoding has one run for each request. Prefill may have several for one request, in the order of their positions.
+    Decoding has one segment for each request. Prefill may have several for one request, in order of position.
     """
 
     tokens: Ids
     segments: Segments
-    # If true, later tokens of a run may be rejected. A cache that cannot undo a token must then stay unchanged, and
+    # If true, a segment's later tokens may be rejected. A cache that cannot be rolled back must stay unchanged, and
     # its layer returns records for `CacheSpec.commit`.
     has_drafts: bool = False
 
@@ -33,7 +33,7 @@ class TokenBatch:
 
     @property
     def slots(self) -> Int[Array, "segments"]:
-        """For an empty run this may be any number, also one past the last slot."""
+        """Each segment's slot. For an empty segment it is arbitrary, and may be out of range."""
         return self.segments.rows
 
     @property
@@ -41,7 +41,7 @@ class TokenBatch:
         return self.segments.positions(self.width)
 
     def flatten(self, per_token: Array, kernels: Kernels, padding: int = 0) -> Array:
-        """Lays the runs end to end, and pads them to the number of tokens that the kernels need."""
+        """Concatenates the segments, and pads them to the number of tokens that the kernels need."""
         return as_tokens(per_token, 2, kernels, padding)
 
     def unflatten(self, flat: Array) -> Array:

@@ -32,7 +32,7 @@ class WeightSpec:
     shard_axis: int | None = None
     dtype: str | None = None  # None is the engine's dtype
     scale_name: str | None = None  # only for a projection's matrix: the name of its row scales in FP8
-    tied: "WeightSpec | None" = None  # a projection with the same values, which gets its own array only in FP8
+    tied: "WeightSpec | None" = None  # the LM head tied to this embedding; a separate array only in FP8
 
     @property
     def size(self) -> int:

@@ -35,7 +35,7 @@ def decode(config: StepConfig, depth: int, weights: EngineWeights, state: State,
 
     with jax.named_scope("advance"):
         slots, emitted = advance(rows, logits, drafts, verdict)
-        kept = (emitted.tokens != NO_TOKEN).sum(axis=1)  # each emitted token follows one input token that stays
+        kept = (emitted.tokens != NO_TOKEN).sum(axis=1)  # as many input tokens stay cached as were emitted
 
     with jax.named_scope("commit"):
         caches = result.caches

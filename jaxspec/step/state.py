@@ -21,7 +21,7 @@ from jaxspec_kernels import Kernels
 
 @dataclass(frozen=True)
 class StepConfig:
-    """The static argument of every program."""
+    """The static argument of the decoding and prefill programs."""
 
     target: Model
     drafter: Drafter | None

@@ -52,7 +52,7 @@ def frozen_weights(config: DraftNetConfig, target: Weights, answer_tokens: np.nd
 
 
 def initial_state(config: DraftNetConfig, frozen: Weights, seed: int) -> TrainState:
-    """The LM head starts as the target's rows. The final norm is scaled to them, so early steps do not overshoot."""
+    """Copies the target's LM head, and scales the final norm so that logits spread by `INITIAL_LOGIT_SPREAD`."""
     weights, rows = initial_weights(config, seed), np.asarray(frozen[LM_HEAD]).astype(np.float32)
     weights["norm.weight"] *= INITIAL_LOGIT_SPREAD / np.sqrt(rows.var(axis=0).sum())
     return TrainState.start(weights | ({LM_HEAD: rows} if config.has_lm_head else {}))

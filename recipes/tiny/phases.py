@@ -104,7 +104,7 @@ class FamilyTrainer:
 
     @cached_property
     def texts(self) -> np.ndarray:
-        """The drafters' training texts. They alternate source with the target's output, which alone would loop."""
+        """The drafters' training texts. Source code is mixed in, because the target's output soon repeats."""
         program, target = self.programs["texts"].result(), self._load("target", jnp.bfloat16)
         rows, width = self.recipe.text_rows, self.recipe.net_batch[1]
         batches = [
@@ -164,7 +164,7 @@ class FamilyTrainer:
         return state
 
     def _time_share(self, name: str) -> float:
-        """Returns a phase's share of the remaining time, so that all later phases absorb a delay in proportion."""
+        """Returns a phase's share of the remaining time, so that a delay shortens all later phases proportionally."""
         total = sum(self.shares.values())
         return self.shares.pop(name) / total
 

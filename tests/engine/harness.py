@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxspec import SamplingParams
-from jaxspec.bench.models import engine_of
+from jaxspec.bench.models import loop_of
 from jaxspec.engine.scheduling.batches import Decode
 from jaxspec.engine.scheduling.pages import PagePool
 from jaxspec.sampling.rows import NO_TOKEN
@@ -73,7 +73,7 @@ def tokens_of(outputs):
 @contextlib.contextmanager
 def stalled_after(llm, num_tokens):
     """Stops stepping once that many more tokens exist, so that requests stay open. Messages are still handled."""
-    loop = engine_of(llm)
+    loop = loop_of(llm)
     step, limit = loop.step, loop.counters.generated_tokens + num_tokens
     loop.step = lambda: step() if loop.counters.generated_tokens < limit else time.sleep(0.001)
     try:
@@ -103,13 +103,13 @@ def tighten(llm):
 
     Only the scheduler's pool shrinks, because a smaller cache on the device would need new programs.
     """
-    engine_of(llm).scheduler.pool = PagePool(MAX_LEN // PAGE)
+    loop_of(llm).scheduler.pool = PagePool(MAX_LEN // PAGE)
     return llm
 
 
 def script_depths(llm, depths):
     script = itertools.cycle(depths)
-    engine_of(llm).scheduler.choose_depth = lambda rows, context, usable: (next(script), rows)
+    loop_of(llm).scheduler.choose_depth = lambda rows, context, usable: (next(script), rows)
     return llm
 
 
@@ -117,7 +117,7 @@ class Recorder:
     """Records every step that an engine launches."""
 
     def __init__(self, llm):
-        self.steps, runner = [], engine_of(llm).runner
+        self.steps, runner = [], loop_of(llm).runner
         launch = runner.launch
 
         def record(batch):

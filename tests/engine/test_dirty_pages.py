@@ -12,9 +12,9 @@ from tests.engine.harness import (
     PAGES,
     Job,
     Recorder,
-    engine_of,
     generate,
     is_idle,
+    loop_of,
     mixed_jobs,
     text,
     tokens_of,
@@ -30,7 +30,7 @@ def test_nan_in_free_pages_and_tails_changes_no_token_and_no_draft(make_llm, alo
         return jax.device_put(np.full(array.shape, np.nan, array.dtype), may_alias=False) if is_pool else array
 
     traces, clean, dirty = [], make_llm(drafter), make_llm(drafter)
-    runner = engine_of(dirty).runner
+    runner = loop_of(dirty).runner
     runner.state = jax.tree.map(spoil, runner.state)
     assert np.isnan(runner.state.caches[0]).all()
     for llm in (clean, dirty):

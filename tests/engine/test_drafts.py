@@ -17,8 +17,8 @@ from tests.engine.harness import (
     SMALL_CHUNKS,
     Job,
     Recorder,
-    engine_of,
     generate,
+    loop_of,
     metrics_of,
     mixed_jobs,
     script_depths,
@@ -84,7 +84,7 @@ class Scripted(Drafter):
 @pytest.mark.parametrize("right", range(4))
 def test_a_drafter_that_is_right_j_times_gains_j_tokens_a_round(make_llm, alone, right):
     llm, job = make_llm({"method": "ngram"}), Job(text(6), 1 + 24, seed=1)
-    engine, (expected,) = engine_of(llm), alone([job])
+    engine, (expected,) = loop_of(llm), alone([job])
     old = engine.runner
     runner = Runner(replace(old.config, drafter=Scripted()), old.weights, old.limits, old.dtype)
     truth = jnp.array([*job.tokens, *expected, *[0] * MAX_LEN][:MAX_LEN], jnp.int32)
@@ -134,7 +134,7 @@ def test_requests_for_one_token_give_the_drafter_no_work(make_llm, drafter):
     recorder = Recorder(llm)
     generate(llm, [Job(text(40, seed), 1) for seed in range(6)])
     assert not any(chunk.lease.feeds_drafter for batch, _ in recorder.steps for chunk in batch.chunks)
-    assert {shape.kind for shape in engine_of(llm).runner.programs.compiled} == {"admit", "prefill"}
+    assert {shape.kind for shape in loop_of(llm).runner.programs.compiled} == {"admit", "assign_pages", "prefill"}
 
 
 @pytest.mark.parametrize(("max_tokens", "depth"), [(2, 0), (3, 1), (5, 3)])

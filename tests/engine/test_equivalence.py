@@ -7,9 +7,9 @@ from tests.engine.harness import (
     PAGE,
     SMALL_CHUNKS,
     Job,
-    engine_of,
     generate,
     is_idle,
+    loop_of,
     metrics_of,
     mixed_jobs,
     script_depths,
@@ -95,5 +95,5 @@ def test_requests_cross_from_one_page_table_width_to_the_next(make_llm, alone, m
     monkeypatch.setattr("jaxspec.engine.scheduling.limits.MIN_CONTEXT", 16)
     llm = make_llm({"method": "ngram", "prompt_lookup_min": 1})
     assert [tokens_of(generate(llm, [job]))[0] for job in jobs] == expected
-    programs = engine_of(llm).runner.programs.compiled
+    programs = loop_of(llm).runner.programs.compiled
     assert {shape.table_width for shape in programs if shape.kind == "decode"} == {16 // PAGE, MAX_LEN // PAGE}

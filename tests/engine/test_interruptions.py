@@ -17,9 +17,9 @@ import jaxspec
 from jaxspec import SamplingParams
 from tests.engine.harness import (
     Job,
-    engine_of,
     generate,
     is_idle,
+    loop_of,
     metrics_of,
     mixed_jobs,
     stalled_after,
@@ -108,7 +108,7 @@ def test_ctrl_c_while_waiting_aborts_the_requests(make_llm):
         raise KeyboardInterrupt
 
     # The signal is repeated, because Python misses one that arrives just as a thread begins to wait.
-    engine_of(llm).step = lambda: (signal.pthread_kill(main, signal.SIGINT), time.sleep(0.01))
+    loop_of(llm).step = lambda: (signal.pthread_kill(main, signal.SIGINT), time.sleep(0.01))
     signal.signal(signal.SIGINT, interrupt_once)
     with pytest.raises(KeyboardInterrupt):
         generate(llm, [LONG] * 6)
@@ -119,7 +119,7 @@ def test_ctrl_c_while_waiting_aborts_the_requests(make_llm):
 @pytest.mark.parametrize("reset_fails", [False, True])
 def test_a_failed_launch_reaches_every_caller_and_the_next_call_works(make_llm, alone, drafter, reset_fails):
     llm = make_llm(drafter)
-    stream, loop = llm.stream(LONG.prompt, LONG.params), engine_of(llm)
+    stream, loop = llm.stream(LONG.prompt, LONG.params), loop_of(llm)
     runner, add = loop.runner, loop.add
 
     def fail(*arguments):
@@ -176,7 +176,7 @@ def test_another_thread_can_close_a_stream_whose_reader_is_waiting(make_llm):
 
 def test_a_stream_may_be_collected_in_the_middle_of_a_step(make_llm, alone, drafter):
     llm, jobs = make_llm(drafter), mixed_jobs()[:5]
-    streams, runner = [llm.stream(LONG.prompt, LONG.params)], engine_of(llm).runner
+    streams, runner = [llm.stream(LONG.prompt, LONG.params)], loop_of(llm).runner
     launch = runner.launch
     with stalled_after(llm, 1):
         next(streams[0])

@@ -8,7 +8,7 @@ import threading
 import jax
 import pytest
 
-from tests.engine.harness import MAX_LEN, Job, Recorder, engine_of, generate, is_idle, stalled_after, text
+from tests.engine.harness import MAX_LEN, Job, Recorder, generate, is_idle, loop_of, stalled_after, text
 from tests.tiny import FAMILY
 
 
@@ -70,7 +70,7 @@ def test_closing_frees_the_arrays_and_refuses_more_work(make_llm, drafter):
 
 def test_a_dropped_llm_closes_once_its_last_stream_is_dropped(make_llm, alone):
     llm, job = make_llm(), Job(text(5), 30)
-    stream, thread, runner = llm.stream(job.prompt, job.params), llm._frontend.engine._thread, engine_of(llm).runner
+    stream, thread, runner = llm.stream(job.prompt, job.params), llm._frontend.engine._thread, loop_of(llm).runner
     del llm
     assert [[token for output in stream for token in output.outputs[0].token_ids]] == alone([job])
     del stream
@@ -82,7 +82,7 @@ def test_a_dropped_llm_closes_once_its_last_stream_is_dropped(make_llm, alone):
 @pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
 def test_an_llm_may_be_collected_on_its_own_thread(make_llm):
     owners, dropped = [make_llm()], threading.Event()
-    thread, runner = owners[0]._frontend.engine._thread, engine_of(owners[0]).runner
+    thread, runner = owners[0]._frontend.engine._thread, loop_of(owners[0]).runner
     owners[0]._frontend.engine.call(lambda: (dropped.wait(60), owners.clear(), gc.collect()))
     dropped.set()
     thread.join(60)
@@ -98,7 +98,7 @@ def test_the_engine_keeps_the_default_device_that_it_was_built_under(make_llm):
 
 def test_one_call_reaches_the_scheduler_in_one_message(make_llm):
     llm, sizes = make_llm(), []
-    loop = engine_of(llm)
+    loop = loop_of(llm)
     add = loop.add
     loop.add = lambda requests, sink: (sizes.append(len(requests)), add(requests, sink))
     generate(llm, [Job(text(5), 2)] * 30)

@@ -21,7 +21,7 @@ LENGTHS = [NARROWEST_SCAN, NARROWEST_SCAN + 1, 4 * NARROWEST_SCAN, 4 * NARROWEST
 
 
 def test_a_plan_holds_one_word_for_each_row():
-    limits = Limits(131072, 256, 2048, 64, 4096, buckets_context=False)
+    limits = Limits(131072, 256, 2048, 64, 4096, has_context_buckets=False)
     assert PackedArrays.pack(plans.decode_plan([], limits, 256, limits.table_width(1))).words.size == 256
 
 
@@ -37,7 +37,7 @@ def test_the_scan_is_the_narrowest_that_holds_the_live_rows():
     slots = make_slots([make_request([1] * length, [], SamplingParams()) for length in LENGTHS], 8, LONGEST)
     for last, width in enumerate([NARROWEST_SCAN, 4 * NARROWEST_SCAN, 4 * NARROWEST_SCAN, LONGEST, LONGEST]):
         rows = all_rows(slots._replace(running=jnp.arange(len(LENGTHS)) <= last))
-        assert widths[rows.first_that_holds(widths, rows.lengths)] == width
+        assert widths[rows.smallest_width_index(widths, rows.lengths)] == width
 
 
 @jax.jit

@@ -9,7 +9,7 @@ import pytest
 from jaxspec import SamplingParams
 from jaxspec.engine.results import Results
 from jaxspec.engine.scheduling.batches import Decode, Prefill
-from tests.engine.harness import MAX_LEN, Job, Recorder, engine_of, generate, is_idle, metrics_of, text, tighten
+from tests.engine.harness import MAX_LEN, Job, Recorder, generate, is_idle, loop_of, metrics_of, text, tighten
 
 
 @pytest.mark.parametrize(("runs_ahead", "expected"), [(True, {True}), (False, {False})])
@@ -56,7 +56,7 @@ def test_host_work_per_step_does_not_grow_with_the_queue(make_llm):
     def lines_run(num_waiting):
         llm, job, lines = make_llm(), Job(text(9), 4), []
         generate(llm, [job] * 5)  # compiles
-        engine = engine_of(llm)
+        engine = loop_of(llm)
         requests = [llm._frontend.prepare(job.prompt, job.params).requests[0] for _ in range(num_waiting)]
         engine.add(requests, lambda update: None)
 

@@ -3,7 +3,7 @@
 import pytest
 
 from jaxspec import SamplingParams
-from tests.engine.harness import Job, engine_of, generate, text
+from tests.engine.harness import Job, generate, loop_of, text
 from tests.tiny import write_model
 
 PROMPTS = [f"Flip coin {number}" for number in range(10)]
@@ -39,7 +39,7 @@ def count_acceptance_warnings(llm, caplog, streams=False):
             list(llm.stream(job.prompt, job.params))
     else:
         generate(llm, jobs)
-    assert engine_of(llm).counters.rounds_with_drafts > 200
+    assert loop_of(llm).counters.rounds_with_drafts > 200
     return caplog.text.count("trained for another model")
 
 
@@ -61,5 +61,5 @@ def test_low_acceptance_is_not_reported_in_a_timing_run(make_llm, tiny_heads, ca
     else:
         llm = make_llm(drafter, load_format="dummy")
     assert count_acceptance_warnings(llm, caplog) == 0
-    counters = engine_of(llm).counters
+    counters = loop_of(llm).counters
     assert counters.rounds_with_accepted < 0.05 * counters.rounds_with_drafts

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxspec import LLM, SamplingParams
-from jaxspec.bench.models import engine_of
+from jaxspec.bench.models import loop_of
 from jaxspec.loading.placement import FP8, Placement, quantize
 from jaxspec.loading.random import random_weights
 from jaxspec.models.llama import Llama
@@ -36,7 +36,7 @@ def test_logprobs_move_a_little_and_a_head_still_drafts(tiny_model):
     sizes = {"dtype": "float32", "kernels": "xla", "max_model_len": 64, "max_num_seqs": 1}
     speculative = {"model": HEADS / "eagle3", "num_speculative_tokens": 1}
     with LLM(tiny_model, quantization="fp8", speculative_config=speculative, **sizes) as llm:
-        assert engine_of(llm).runner.weights.drafter["fc.weight"].dtype == FP8
+        assert loop_of(llm).runner.weights.drafter["fc.weight"].dtype == FP8
         [narrow] = llm.generate(prompt, params)
     with LLM(tiny_model, **sizes) as llm:
         [wide] = llm.generate(prompt, replace(params, max_tokens=1))
@@ -51,7 +51,7 @@ def test_a_step_does_not_widen_all_the_weights_at_once():
     jax.config.update("jax_disable_most_optimizations", False)
     sizes = {"dtype": "float32", "kernels": "xla", "max_model_len": 16, "max_num_seqs": 1}
     with LLM(FAMILY / "target", quantization="fp8", **sizes) as llm:
-        runner = engine_of(llm).runner
+        runner = loop_of(llm).runner
         narrow = sum(x.size for x in runner.weights.target.values() if x.dtype == FP8)
         assert runner.programs[runner.decode_shape(1, 0, 16)].memory_analysis().temp_size_in_bytes < narrow
 

@@ -11,13 +11,14 @@ import pytest
 
 from jaxspec import LLM, SamplingParams
 from jaxspec.bench.models import folder_of
+from jaxspec.layers.rope import YarnScaling
 from jaxspec.loading.checkpoint import load_weights, open_checkpoint
 from jaxspec.loading.convert import check_exportable
 from jaxspec.loading.draft_nets.export import export_speculators
 from jaxspec.loading.files.readers import list_tensors
 from jaxspec.loading.native.checkpoint import save_native
 from jaxspec.models.draft_nets import with_borrowed
-from jaxspec.models.llama import Llama, YarnScaling
+from jaxspec.models.llama import Llama
 from jaxspec.specs.weights import shapes_of
 from tests.drafters.harness import open_head
 from tests.drafters.layouts import HIDDEN, KEPT_IDS, LAYOUTS, TARGET, VOCAB, random_tensors, tensors_of, write_head

@@ -10,7 +10,7 @@ from jaxspec.models.draft_config import DraftNetConfig
 from jaxspec.models.llama import Llama
 from jaxspec.specs.weights import shapes_of
 from tests.drafters.layouts import random_tensors
-from tests.engine.harness import engine_of
+from tests.engine.harness import loop_of
 
 EXTRAS = {"qk_norm": True, "qkv_bias": True, "out_bias": True, "mlp_bias": True}
 TARGET = Llama(256, 64, 256, num_layers=2, num_heads=8, num_kv_heads=4, head_dim=64, max_positions=256, **EXTRAS)
@@ -34,7 +34,7 @@ CONFIGS = {
 
 def runner_of(model, shards, drafter=None, **options):
     llm = LLM(model, speculative_config=drafter, tensor_parallel_size=shards, skip_tokenizer_init=True, **options)
-    runner = engine_of(llm).runner
+    runner = loop_of(llm).runner
     runner.close = lambda: None  # The runner outlives the LLM, which closes when it is dropped.
     return runner
 

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_equal
 
 from jaxspec import LLM, SamplingParams
-from tests.engine.harness import Recorder, engine_of, text
+from tests.engine.harness import Recorder, loop_of, text
 from tests.tiny import FAMILY
 
 SIZES = {"max_model_len": 64, "block_size": 16, "max_num_seqs": 2, "max_num_batched_tokens": 32}
@@ -100,7 +100,7 @@ def test_prompt_logprobs_after_a_warm_up_and_a_reset(family):
     def prompt_scores(shards):
         with load(shards, family / "target", family / "eagle") as llm:
             llm.warmup()
-            engine_of(llm).runner.reset()
+            loop_of(llm).runner.reset()
             outputs = llm.generate(PROMPTS, SamplingParams(temperature=0, max_tokens=3, prompt_logprobs=2))
         return [score for output in outputs for score in scores_of(output.prompt_logprobs)]
 

@@ -66,7 +66,7 @@ def stated(logits, params, prompt, output):
 
 def slots_for(params):
     rows = zip(PROMPTS, OUTPUTS, params, strict=True)
-    requests = [make_request(*row, barred_ids=frozenset(STOP_IDS), noise_key=key) for key, row in enumerate(rows)]
+    requests = [make_request(*row, early_banned_ids=frozenset(STOP_IDS), noise_key=key) for key, row in enumerate(rows)]
     slots = jax.device_get(make_slots(requests, VOCAB, length=16))
     # Rejected drafts and earlier owners leave tokens past a row's end.
     return slots._replace(tokens=np.where(np.arange(16) < slots.lengths[:, None], slots.tokens, 20))

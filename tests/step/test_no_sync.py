@@ -11,7 +11,7 @@ from jax import lax
 from jax.extend.core import jaxprs_in_params
 
 from jaxspec import LLM, SamplingParams
-from jaxspec.bench.models import engine_of
+from jaxspec.bench.models import loop_of
 from jaxspec.drafters.block import BlockDrafter
 from jaxspec.drafters.draft_model import DraftModel
 from jaxspec.drafters.eagle import Eagle
@@ -134,7 +134,7 @@ def test_the_compiled_step_has_no_temporary_the_size_of_a_pool(dtype):
 @pytest.mark.parametrize(("drafter", "method", "overlaps"), [("draft", "standard", False), ("eagle3", "coupled", True)])
 def test_a_call_returns_before_its_work_ends(drafter, method, overlaps, monkeypatch):
     """Each program is queued behind a long computation. One that synced could not return before that ends."""
-    monkeypatch.setattr(programs, "overlap_pays", lambda config, tokens: overlaps)
+    monkeypatch.setattr(programs, "overlap_is_faster", lambda config, tokens: overlaps)
     speculative = {"model": FAMILY / drafter, "num_speculative_tokens": 3, "rejection_sample_method": method}
     options = {"max_num_seqs": 2}
     every_option = {"top_k": 40, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.1, "logit_bias": {5: 1.0}}
@@ -143,7 +143,7 @@ def test_a_call_returns_before_its_work_ends(drafter, method, overlaps, monkeypa
     long_work = jax.jit(lambda x: lax.fori_loop(0, 40, lambda _, y: jnp.tanh(y @ x), x))  # too few to fill the queue
 
     with LLM(FAMILY / "target", speculative_config=speculative, **options) as llm:
-        engine, prompt = engine_of(llm), {"prompt_token_ids": list(range(60))}
+        engine, prompt = loop_of(llm), {"prompt_token_ids": list(range(60))}
 
         def launches_that_returned_early():
             requests = [llm._frontend.prepare(prompt, params).requests[0] for _ in range(2)]

@@ -7,7 +7,7 @@ import pytest
 from jax._src.config import enable_compilation_cache
 
 from jaxspec import LLM
-from jaxspec.bench.models import engine_of
+from jaxspec.bench.models import loop_of
 from jaxspec.engine.device import programs
 from jaxspec.engine.device.transfer import reserve_outputs
 from tests.tiny import FAMILY
@@ -18,7 +18,7 @@ def values_per_output_buffer(folder):
     speculative = {"model": FAMILY / "eagle3", "num_speculative_tokens": 3}
     jax.clear_caches()
     with LLM(FAMILY / "target", speculative_config=speculative, max_num_seqs=2, max_model_len=256) as llm:
-        runner = engine_of(llm).runner
+        runner = loop_of(llm).runner
         shape = runner.decode_shape(2, 3, 100)
         runner.programs.trace(shape).lower().compile(runner.programs.options(shape) | {"xla_dump_to": str(folder)})
     (report,) = folder.glob("*decode*buffer-assignment.txt")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from jaxspec import LLM, SamplingParams
-from jaxspec.bench.models import engine_of
+from jaxspec.bench.models import loop_of
 from jaxspec.loading.random import random_weights
 from jaxspec.models.llama import Llama
 from jaxspec.specs.caches import CacheSizes, arrays_of
@@ -92,7 +92,7 @@ def test_generate_follows_the_float32_model(tiny_model, drafter):
     prompts = ["a", "abc " * 15, "The quick brown fox. " * 7]
     speculative = model and {"model": model, "num_speculative_tokens": 3}
     with LLM(tiny_model, speculative_config=speculative, max_num_seqs=3) as llm:
-        assert engine_of(llm).runner.config.kernels == "pallas"
+        assert loop_of(llm).runner.config.kernels == "pallas"
         outputs = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=80, ignore_eos=True))
     with LLM(tiny_model, dtype="float32", kernels="xla", max_num_seqs=3) as exact:
         whole = [{"prompt_token_ids": out.prompt_token_ids + out.outputs[0].token_ids} for out in outputs]

@@ -30,12 +30,12 @@ OVERLAPPED = ONE_GRAPH | {
 MIN_MLP_WEIGHTS = 100e6  # the GPU finishes a smaller layer before the host has launched the next one
 
 
-def overlap_pays(config: StepConfig, tokens: int) -> bool:
+def overlap_is_faster(config: StepConfig, tokens: int) -> bool:
     """Whether a decoding step of this many tokens is faster with OVERLAPPED than with ONE_GRAPH."""
     if config.needs.has_kernels_in_cond or not wants_kernels(tokens, config.kernels):
         return False
     networks: list[tuple[Network, int]] = [(config.target, config.target_shards)]
-    # A network that reads the target's features has too few layers for their size to matter.
+    # Draft networks (those with taps) are left out: they have too few layers to affect the choice.
     if config.drafter is not None and config.drafter.network is not None and not config.needs.taps:
         networks.append((config.drafter.network, config.drafter_shards))
     return all(3 * each.hidden_size * each.intermediate_size / shards >= MIN_MLP_WEIGHTS for each, shards in networks)

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 from jaxspec.config import EngineConfig
 from jaxspec.engine.scheduling.depth import MAX_ADAPTIVE_TOKENS
 from jaxspec.engine.scheduling.limits import SEGMENT_WIDTH, Limits
-from jaxspec.loading.placement import AS_STORED, Placement
+from jaxspec.loading.placement import DEFAULT_PLACEMENT, Placement
 from jaxspec.models.base import Model
 from jaxspec.specs.caches import ArraySpecs, arrays_of, bytes_per
 from jaxspec.specs.weights import WeightSpec, projections_of
@@ -23,8 +23,8 @@ logger = logging.getLogger("jaxspec")
 GIB = 2**30
 CPU_POOL_BYTES = 2 * GIB  # a CPU's memory is shared with everything else on the machine
 LOGIT_COPIES = 6  # the most float32 arrays the size of the logits that sampling holds at once
-BYTES_PER_POSITION = 16  # of a slot: its token, its predicted token, its page, and room to scan them
-MAX_SLOT_STATE_SHARE = 0.5  # of the memory that the weights leave, when the number of slots is not given
+BYTES_PER_POSITION = 16  # for each position of a slot: token, predicted token, page number and scan scratch
+MAX_SLOT_STATE_SHARE = 0.5  # without max_num_seqs, slot state gets at most this share of the free memory
 DEFAULT_SLOTS = {"cpu": 16, "gpu": 256}
 DEFAULT_PREFILL_TOKENS = {"cpu": 512, "gpu": 2048}
 
@@ -32,7 +32,7 @@ DEFAULT_PREFILL_TOKENS = {"cpu": 512, "gpu": 2048}
 class DrafterMemory(NamedTuple):
     weights: tuple[WeightSpec, ...] = ()  # only those that it does not share with the target
     state: ArraySpecs = ()
-    placement: Placement = AS_STORED
+    placement: Placement = DEFAULT_PLACEMENT
 
 
 def plan_limits(
@@ -44,7 +44,7 @@ def plan_limits(
     adapts_depth: bool,
     uses_xla_attention: bool,
     device: jax.Device,
-    placement: Placement = AS_STORED,
+    placement: Placement = DEFAULT_PLACEMENT,
     drafter: DrafterMemory | None = None,
 ) -> Limits:
     """All sizes in bytes are those on one device."""
@@ -55,8 +55,8 @@ def plan_limits(
         raise ValueError(f"max_model_len is {max_len}, but the model has only {target.max_positions} positions")
 
     devices = [device] if placement.mesh is None else placement.mesh.devices.flat
-    sharers = placement.shards if on_cpu else 1  # simulated devices have one memory between them
-    available = min(available_bytes(each, config.gpu_memory_utilization) for each in devices) // sharers
+    devices_per_memory = placement.shards if on_cpu else 1  # simulated devices have one memory between them
+    available = min(available_bytes(each, config.gpu_memory_utilization) for each in devices) // devices_per_memory
     fixed = {
         "the target's weights": placement.size(target.weights(), dtype),
         "the drafter's weights": drafter.placement.size(drafter.weights, dtype),
@@ -88,7 +88,7 @@ def plan_limits(
     least = pages_per_request if config.max_model_len else min(pages_per_request, -(-256 // page_size))
     num_pages = config.num_gpu_blocks_override
     if num_pages is None:
-        most = CPU_POOL_BYTES // sharers // page_bytes if on_cpu else affordable
+        most = CPU_POOL_BYTES // devices_per_memory // page_bytes if on_cpu else affordable
         num_pages = max(least, min(affordable, most, slots * pages_per_request))
     elif config.max_model_len and num_pages < pages_per_request:
         raise ValueError(

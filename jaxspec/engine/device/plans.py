@@ -18,7 +18,7 @@ from jaxspec.step.prefill import PrefillPlan
 from jaxspec.step.state import Plan
 
 PIECES, PIECE_SIZE = 32, 512  # one admission carries this many pieces of this many tokens
-PAGE_ENTRIES = 512  # one update of the page table carries this many
+PAGE_ENTRIES = 512  # the number of entries in one update of the page table
 MAX_STOP_IDS = MAX_STOP_TOKEN_IDS + 32  # room for the model's end tokens as well as the user's
 
 
@@ -94,7 +94,7 @@ def blank_slots(rows: int, length: int) -> Slots:
         biases=zeros(np.float32, MAX_LISTED_TOKENS),
         allowed_ids=no_tokens(MAX_LISTED_TOKENS),
         stop_ids=no_tokens(MAX_STOP_IDS),
-        barred_ids=no_tokens(MAX_STOP_IDS),
+        early_banned_ids=no_tokens(MAX_STOP_IDS),
         wants_logprobs=zeros(bool),
         synthetic_rates=zeros(np.float32, MAX_DEPTH),
         **{name: zeros(np.float32) for name in floats},
@@ -124,7 +124,7 @@ def _write_settings(settings: Any, row: int, lease: Lease, vocab_size: int) -> N
     for name, value in values.items():
         getattr(settings, name)[row] = value
     _fill(settings.stop_ids[row], list(request.stop_ids))
-    _fill(settings.barred_ids[row], list(request.barred_ids))
+    _fill(settings.early_banned_ids[row], list(request.early_banned_ids))
     _fill(settings.synthetic_rates[row], list(request.synthetic_rates[:MAX_DEPTH]))
     if params.allowed_token_ids:
         _fill(settings.allowed_ids[row], list(params.allowed_token_ids))

@@ -12,7 +12,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxspec.engine.device import plans
-from jaxspec.engine.device.launching import ONE_GRAPH, OVERLAPPED, overlap_pays
+from jaxspec.engine.device.launching import ONE_GRAPH, OVERLAPPED, overlap_is_faster
 from jaxspec.engine.device.sharding import abstract, trace_on
 from jaxspec.engine.device.transfer import PackedArrays, StepOutput, reserve_outputs
 from jaxspec.engine.scheduling.limits import Limits
@@ -121,7 +121,7 @@ class Programs:
         self._steps = {}
 
     def options(self, shape: Shape) -> dict[str, Any]:
-        overlaps = shape.kind == "decode" and overlap_pays(self.config, shape.size * (shape.depth + 1))
+        overlaps = shape.kind == "decode" and overlap_is_faster(self.config, shape.size * (shape.depth + 1))
         return OVERLAPPED if overlaps else ONE_GRAPH
 
     def trace(self, shape: Shape) -> jax.stages.Traced:

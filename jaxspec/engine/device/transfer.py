@@ -3,7 +3,7 @@
 A transfer of small arrays costs much the same whatever their size, so they cross packed into one array.
 
 Such an array has a new address at every step, and the host must update the CUDA graph for each kernel that touches it.
-So a program copies its plan out first, and keeps XLA from using its outputs' memory for anything else.
+So a program first copies its plan to its own memory, and keeps XLA from using its outputs as scratch space.
 """
 
 import math

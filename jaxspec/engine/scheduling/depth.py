@@ -9,11 +9,11 @@ from jaxspec.engine.scheduling.limits import Limits, fit
 DEPTHS = (0, 1, 3, 7)  # the choices are few, because each needs its own compiled programs
 FIRST_DEPTH = 3
 CHEAP_TOKENS = 256  # up to this many tokens, a step on a GPU takes little longer than with one
-MAX_ADAPTIVE_TOKENS = 1024  # beyond this, each draft costs as much as a plain token, so deep drafts rarely pay
+MAX_ADAPTIVE_TOKENS = 1024  # beyond this, each draft costs as much as a plain token, so depth rarely helps
 
 DECAY = 0.97  # multiplies the counts of accepted drafts at every step, so that recent ones weigh more
 PRIOR_RATE, PRIOR_WEIGHT = 0.7, 0.5  # the acceptance rate assumed at first, and how many drafts that guess counts as
-SAMPLES_NEEDED, SAMPLES_KEPT = 3, 9  # of a depth's step time
+SAMPLES_NEEDED, SAMPLES_KEPT = 3, 9  # how many timings a depth needs before they are used, and how many are kept
 STEPS_BETWEEN_PROBES, PROBE_ROWS = 96, 8  # at depth 0, a few rows draft now and then to measure acceptance
 STEPS_UNTIL_STALE = 2000  # older step times are forgotten
 SWITCH_MARGIN = 1.02  # another depth must be this much faster than the current one
@@ -59,7 +59,7 @@ class AdaptiveDepth(FixedDepth):
         self.tried, self.passed = [0.0] * max_depth, [0.0] * max_depth  # by draft position
         self.times: dict[tuple[int, int], dict[int, deque[float]]] = defaultdict(dict)  # by size_class, then depth
         self.timed_at: dict[tuple[tuple[int, int], int], int] = {}
-        self.seconds_lost = 0.0  # by not using a better depth that is not compiled yet
+        self.seconds_lost = 0.0  # the time lost so far because a faster depth is not compiled
 
     def depths(self, rows: int) -> list[int]:
         bucket = fit(self.limits.row_buckets, rows)
@@ -72,7 +72,7 @@ class AdaptiveDepth(FixedDepth):
         self.depth = self._best_depth(rows, context)
         self.steps_without_drafts = 0 if self.depth else self.steps_without_drafts + 1
         if self.steps_without_drafts >= STEPS_BETWEEN_PROBES and usable > 0:
-            # Acceptance does not depend on the batch, so probe with a few rows. Their drafter catches up sooner.
+            # Acceptance does not depend on the batch, so draft for a few rows only: fewer need a drafter prefill.
             for probe_rows in (min(rows, PROBE_ROWS), 1, rows):
                 for depth in self.depths(probe_rows)[1:]:
                     if self.is_compiled(probe_rows, depth, context):

@@ -16,7 +16,7 @@ class Limits:
     page_size: int
     num_pages: int
     padding_is_cheap: bool = False  # true on a GPU, where a few more tokens cost almost nothing
-    buckets_context: bool = True  # true for XLA's attention, whose cost follows the page table's width
+    has_context_buckets: bool = True  # true for XLA's attention, whose cost follows the page table's width
 
     def pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)
@@ -41,7 +41,7 @@ class Limits:
     @cached_property
     def page_buckets(self) -> list[int]:
         """The numbers of page table columns that a program may read."""
-        widths = [self.pages_for(MIN_CONTEXT * 4**i) for i in range(12)] if self.buckets_context else []
+        widths = [self.pages_for(MIN_CONTEXT * 4**i) for i in range(12)] if self.has_context_buckets else []
         return _up_to(self.pages_for(self.max_model_len), widths)
 
     def table_width(self, context: int) -> int:

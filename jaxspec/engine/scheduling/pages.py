@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterable
 class PagePool:
     def __init__(self, num_pages: int) -> None:
         self._users = [0] * num_pages
-        self._free: OrderedDict[int, None] = OrderedDict.fromkeys(range(num_pages))  # in the order of allocation
+        self._free: OrderedDict[int, None] = OrderedDict.fromkeys(range(num_pages))  # next to be allocated first
         self._page_of: dict[Hashable, int] = {}
         self._key_of: dict[int, Hashable] = {}
 

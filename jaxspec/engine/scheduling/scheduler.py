@@ -42,8 +42,8 @@ class Scheduler:
         lease.drafter_confirmed = chunk.end
         # A NaN can spread to earlier positions of its segment. If a segment can span two pages, publish nothing until
         # the prompt's logits have proved finite.
-        is_clean = chunk.ends_prompt or self.limits.page_size % self.limits.segment_width == 0
-        self._publish_and_release(lease, written=chunk.end if is_clean else 0)
+        can_publish = chunk.ends_prompt or self.limits.page_size % self.limits.segment_width == 0
+        self._publish_and_release(lease, written=chunk.end if can_publish else 0)
 
     def confirm_decode(self, lease: Lease, depth: int, drafted: bool) -> None:
         length = len(lease.request.tokens)

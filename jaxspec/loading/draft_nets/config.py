@@ -104,7 +104,7 @@ def _block_options(options: Json, method: str, vocab_size: int, is_speculators: 
     rank = checks.integer("markov_rank", options.get("markov_rank", 0), 0, vocab_size) if method == "dspark" else 0
     if rank:
         checks.choice("markov_head_type", options.get("markov_head_type", "vanilla"), ["vanilla"])
-    # A speculators config without this key predates it, and its head was trained to draft nothing from the anchor.
+    # A speculators config without this key predates it, and its network takes no draft from the anchor.
     default = {"sample_from_anchor": method == "dspark" and not is_speculators}
     from_anchor = flag(default | options, "sample_from_anchor")
     return {

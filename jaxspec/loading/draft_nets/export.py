@@ -95,7 +95,7 @@ def _method_options(config: DraftNetConfig) -> Json:
             "block_size": config.block_size,
             "mask_token_id": config.mask_token_id,
             "sample_from_anchor": config.sample_from_anchor,
-            # If this is false, vLLM makes every layer causal, even in a head that has no sliding layer.
+            # If this is false, vLLM makes every layer causal, even in a network that has no sliding layer.
             "sliding_window_non_causal": not _has_causal_blocks(config),
         }
     norms = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")

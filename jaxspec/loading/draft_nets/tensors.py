@@ -31,7 +31,7 @@ def with_standard_names(stored: Tensors) -> dict[str, StoredTensor]:
 
 
 def has_one_midlayer(stored: Tensors) -> bool:
-    """Whether the only layer is `midlayer`. The code that uses this name builds one layer whatever the config says."""
+    """Whether the only layer is `midlayer`. Its publishers' code then builds one layer whatever the config says."""
     modules = {name.removeprefix("model.").partition(".")[0] for name in stored}
     return "midlayer" in modules and "layers" not in modules
 
@@ -53,7 +53,7 @@ def match_draft_net_tensors(config: DraftNetConfig, tensors: Tensors) -> Matched
     matched = match_tensors(specs, weights)
     ids = _token_ids(config, tensors)
     if (np.diff(ids) < 0).any():
-        # Sorting the rows gives the same drafts. Exports need ascending ids, and a whole vocabulary keeps no ids.
+        # Sort by id, which changes no draft. Exports need that order, as does a full vocabulary, which has no id table.
         if not config.has_lm_head:
             raise ValueError("'d2t' reorders the vocabulary, but the weights lack 'lm_head.weight'")
         order = np.argsort(ids)

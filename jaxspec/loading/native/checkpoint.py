@@ -17,7 +17,7 @@ from jaxspec import checks
 from jaxspec.layers.config import DecoderConfig
 from jaxspec.loading.files.hub import SMALL_FILES
 from jaxspec.loading.native import store
-from jaxspec.loading.placement import AS_STORED, Placement
+from jaxspec.loading.placement import DEFAULT_PLACEMENT, Placement
 from jaxspec.models.base import Network
 from jaxspec.models.draft_config import TOKEN_IDS, DraftNetConfig
 from jaxspec.models.families import FAMILIES
@@ -49,7 +49,9 @@ def read_native(folder: Path) -> tuple[Network, frozenset[int]]:
         raise ValueError(f"cannot use {folder / MANIFEST}: {error}") from None
 
 
-def load_native_weights(folder: Path, network: Network, dtype: DTypeLike, placement: Placement = AS_STORED) -> Weights:
+def load_native_weights(
+    folder: Path, network: Network, dtype: DTypeLike, placement: Placement = DEFAULT_PLACEMENT
+) -> Weights:
     specs = network.weights()
     arrays = store.read_arrays(
         folder / WEIGHTS, shapes_of(specs), store.read_manifest(folder / MANIFEST, FORMAT_VERSION)

@@ -26,7 +26,7 @@ class Segments(NamedTuple):
         return jnp.arange(width) < self.counts[:, None]
 
     def write_indices(self, width: int, pages: KVPages) -> Int[Array, "segments width"]:
-        """Where each token's first key goes, among all the vectors of the pool. For padding, past the last."""
+        """The row of `pages.reshape(-1, dim)` for each token's key in KV head 0. Out of range for padding."""
         num_pages, kv_heads, _, page_size, _ = pages.shape
         index, offset = jnp.divmod(self.positions(width), page_size)
         page = self.page_table.at[self.rows[:, None], index].get(mode="clip")

@@ -1,4 +1,4 @@
-"""A projection, with what comes before and after it in a transformer."""
+"""A projection, with an optional RMSNorm before it, and an optional SwiGLU and residual after it."""
 
 import math
 
@@ -26,7 +26,7 @@ def linear(
     dtype: DTypeLike | None = None,
     skip: int = 0,
 ) -> Float[Array, "*tokens outputs"]:
-    """`residual + norm(x) @ weight.T + bias`. A gated weight is a gate above an up projection, joined by SwiGLU.
+    """`residual + norm(x) @ weight.T + bias`. If `gated`, the weight is [gate; up] and SwiGLU combines the two.
 
     The first `skip` outputs are left out; slicing the weight instead would copy it.
     """
@@ -62,7 +62,7 @@ def why_unsupported(shape: tuple[int, ...], is_fp8: bool) -> str | None:
 
 
 def as_tokens(x: Array, token_axes: int, kernels: Kernels, padding: int = 0) -> Array:
-    """Joins the leading axes. The kernels move tokens in eights, and padding once saves a copy before each of them."""
+    """Flattens the leading axes. Kernels need a multiple of 8 tokens; padding once here saves a copy for each."""
     count, rest = math.prod(x.shape[:token_axes]), x.shape[token_axes:]
     extra = 0 if kernels == "xla" else -count % 8
     return jnp.pad(x.reshape(count, *rest), [(0, extra)] + [(0, 0)] * len(rest), constant_values=padding)

@@ -16,7 +16,7 @@ MAX_WIDTH = 256  # The right operand of a wgmma has at most this many columns.
 FP8_WIDTHS = (64, 128)  # An FP8 weight is the left operand, so a stage holds a multiple of 64 rows of it.
 MAX_FP8_WEIGHTS_PER_STAGE = 32 << 10  # Once widened, this many weights take half of a block's registers.
 MAX_STAGES = 4
-# The last iteration's multiplication overlaps no copy. With fewer iterations, it is too large a share of the work.
+# The last iteration's multiplication overlaps no copy. A loop needs this many to keep that cost small.
 MIN_STEPS = 8
 
 ALL_SHARED_BYTES = 224 << 10  # This is a multiprocessor's shared memory, less some room for barriers and alignment.

@@ -21,7 +21,7 @@ EXPONENT_BIAS_DIFFERENCE = 127 - 7
 def widen(fp8_smem: Ref, interpret: bool) -> Array:
     """Loads a matrix of FP8 weights as bfloat16.
 
-    The conversion moves bits, because Hopper's own takes three steps and is slower than reading the weights.
+    It shifts and masks the bits, because Hopper's conversion takes three steps and is slower than reading the weights.
     """
     if interpret:
         return fp8_smem[...].astype(jnp.bfloat16)

@@ -11,7 +11,7 @@ from jaxspec_kernels.linear import Norm, Projection, linear
 
 
 class Rotation(NamedTuple):
-    """RoPE, which pairs each feature of a head's first half with its like in the second."""
+    """RoPE, which rotates feature i of a head together with feature i + dim / 2."""
 
     cos: Float[Array, "*tokens half"]
     sin: Float[Array, "*tokens half"]
