@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Mapping
-from functools import cache
+from functools import cache, cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -55,7 +55,6 @@ class Tokenizer:
             and added.content not in backend.decode([token], skip_special_tokens=False)
         }
         self._cached_token_bytes = cache(self._compute_token_bytes)
-        self._num_appended_tokens = self._count_appended_tokens()
 
         self.bos_token, self.bos_token_id = self._token_and_id("bos_token")
         self.eos_token, self.eos_token_id = self._token_and_id("eos_token")
@@ -206,7 +205,10 @@ class Tokenizer:
         token = self._named_tokens.get(role)
         return token, self._backend.token_to_id(token) if token else None
 
-    def _count_appended_tokens(self) -> int:
-        """Finds how many special tokens `encode` adds after a text, by encoding a sample with and without them."""
-        plain = self.encode("a", add_special_tokens=False)
-        return self.encode("a")[::-1].index(plain[-1]) if plain else 0
+    @cached_property
+    def _num_appended_tokens(self) -> int:
+        """How many tokens `encode` adds after a text. The sample is from the vocabulary, so it can be encoded."""
+        texts = (self.decode(token, skip_special_tokens=True) for token in range(len(self)))
+        sample = next((text for text in texts if text.isalnum()), "")
+        plain = self.encode(sample, add_special_tokens=False)
+        return self.encode(sample)[::-1].index(plain[-1]) if plain else 0

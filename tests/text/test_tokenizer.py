@@ -48,6 +48,13 @@ def test_a_prompt_ends_with_eos_only_if_its_text_does(layout, tmp_path):
     assert tokenizer.convert_ids_to_tokens(tokenizer.encode_prompt("go</s>")) == ["<s>", "go", "</s>"]
 
 
+def test_a_vocabulary_without_letters_or_an_unknown_token_encodes_prompts(tmp_path):
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(digit): digit for digit in range(10)}, "<unk>"))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    backend.save(str(tmp_path / "tokenizer.json"))
+    assert Tokenizer.from_folder(tmp_path).encode_prompt("1 2") == [1, 2]
+
+
 def test_generate_does_not_append_eos_to_a_prompt(tiny_model, tmp_path):
     backend = tokenizers.Tokenizer.from_file(str(tiny_model / "tokenizer.json"))
     backend.post_processor = tokenizers.processors.TemplateProcessing(single="$A </s>", special_tokens=[("</s>", EOS)])
