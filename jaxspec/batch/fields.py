@@ -66,6 +66,8 @@ UNSUPPORTED_OPTIONS: dict[str, tuple[Any, ...]] = {
 }
 # For these two, an empty object means "any JSON" and "search with the default settings".
 _ON_WHEN_EMPTY = ("guided_json", "web_search_options")
+# These names are also common for columns of data. A string is no valid value for any of them but `suffix`.
+DATA_WHEN_TEXT = ("documents", "echo", "functions", "suffix", "tools")
 
 
 def check_options_are_off(fields: Mapping[str, Any], options: Mapping[str, tuple[Any, ...]]) -> None:

@@ -1,5 +1,6 @@
 """Detects an input's format, and reads its rows with the matching reader."""
 
+import json
 import re
 from collections.abc import Iterator
 from enum import StrEnum
@@ -39,7 +40,9 @@ def detect_format(source: Source, column: str | None, *, refuse_titled_array: bo
         return Format.CSV
     with source.text() as stream:
         preview = stream.read(PREVIEW_CHARACTERS).lstrip()
-    lines = [text for text in preview.split("\n") if text.strip()][:HEADER_WITHIN_LINES]
+        is_cut = bool(stream.read(1))
+    all_lines = [text for text in preview.split("\n") if text.strip()]
+    lines = all_lines[:HEADER_WITHIN_LINES]
     objects = [bool(re.match(r'\s*\{\s*"', text)) for text in lines]
     is_named_json = source.suffix in (".json", ".jsonl", ".ndjson")
 
@@ -49,8 +52,8 @@ def detect_format(source: Source, column: str | None, *, refuse_titled_array: bo
     if re.match(r'\{\s*\n\s*"', preview):
         raise ValueError(f"{source.name} spreads an object over lines; write one object a line, or a JSON array")
     first_object = objects.index(True) if any(objects) else len(lines)
-    is_titled_array = any(re.match(r'\s*\[\s*\{\s*"', "".join(lines[start:])) for start in range(1, first_object))
-    if is_titled_array and refuse_titled_array:
+    starts = range(1, first_object) if refuse_titled_array else ()
+    if any(_is_array_to_the_end("\n".join(all_lines[start:]), is_cut) for start in starts):
         raise ValueError(f"{source.name} has {lines[0][:40]!r} above its JSON array; delete that, or pass --format")
     if is_named_json or any(objects[:1]) or 2 * sum(objects) > len(objects):
         return Format.JSONL
@@ -62,6 +65,17 @@ def detect_format(source: Source, column: str | None, *, refuse_titled_array: bo
     if header or any(objects):
         raise ValueError(f"{source.name} may be plain text, a table or JSON Lines; pass --format text, csv or jsonl")
     return Format.TEXT
+
+
+def _is_array_to_the_end(text: str, is_cut: bool) -> bool:
+    """Whether the text is one JSON array of objects. A list of prompts may also quote an array, but then goes on."""
+    if not re.match(r'\s*\[\s*\{\s*"', text):
+        return False
+    try:
+        end = json.JSONDecoder().raw_decode(text := text.lstrip())[1]
+    except (ValueError, RecursionError):
+        return is_cut
+    return not text[end:].strip("`\r\n\t ")  # The end of a Markdown code block may follow.
 
 
 def read_rows(source: Source, file_format: Format, column: str | None) -> Iterator[Row]:

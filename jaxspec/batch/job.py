@@ -63,7 +63,8 @@ def run_job(job: Job) -> int:
     _check_output_suffix(job, output)
     defaults = Defaults(job.sampling, job.engine.seed, job.chat)
     with open_source(job.input, job.encoding) as source:
-        file_format = job.file_format or detect_format(source, job.column)
+        is_new_job = not resume_path(output).exists()  # A job of format version 1 may have read such an array as text.
+        file_format = job.file_format or detect_format(source, job.column, refuse_titled_array=is_new_job)
         tasks = Tasks(source, file_format, job.column, defaults, str(job.engine.model), job.shard)
         with lock_resume_file(output, _settings(job, source, file_format)) as resume_file:
             journal = Journal(output, resume_file, job.overwrite)

@@ -3,7 +3,13 @@
 import reprlib
 from dataclasses import dataclass
 
-from jaxspec.batch.fields import OPTION_FIELDS, PROMPT_FIELDS, UNSUPPORTED_OPTIONS, check_options_are_off
+from jaxspec.batch.fields import (
+    DATA_WHEN_TEXT,
+    OPTION_FIELDS,
+    PROMPT_FIELDS,
+    UNSUPPORTED_OPTIONS,
+    check_options_are_off,
+)
 from jaxspec.batch.request import Defaults, Record, Request, TokenBytes, copied_fields, usage
 from jaxspec.batch.source import Row
 from jaxspec.outputs import CompletionOutput, RequestOutput
@@ -24,7 +30,8 @@ class PlainDialect:
                 raise ValueError("the prompt is empty")
             found = f"the row has no {self.column or 'prompt'!r} field, only {reprlib.repr(list(row.fields))}"
             raise ValueError(f"{found}; name the prompts' field with --column")
-        others = {name: value for name, value in row.fields.items() if name not in prompts}
+        data = {name for name in DATA_WHEN_TEXT if isinstance(row.fields.get(name), str)}
+        others = {name: value for name, value in row.fields.items() if name not in prompts and name not in data}
         check_options_are_off(others, UNSUPPORTED_OPTIONS)
         options = {name: value for name, value in others.items() if name in OPTION_FIELDS or name == "tools"}
         if self.column:

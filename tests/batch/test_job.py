@@ -122,6 +122,14 @@ def test_a_bad_row_fails_alone(batch, row, cause):
     assert "First failure, on line 2" in batch.message
 
 
+def test_text_in_a_column_with_an_options_name_is_data(batch):
+    data = {"suffix": "Jr.", "tools": "Excel, SQL", "functions": "sales"}
+    batch.write([{"prompt": "a", **data}])
+    assert batch.run() == 0
+    (record,) = batch.records()
+    assert record.items() >= ({"text": "a|None"} | data).items()
+
+
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(max_size=2), inner, max_size=2),

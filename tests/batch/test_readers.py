@@ -66,6 +66,12 @@ def test_files_as_people_save_them_read_like_clean_ones(name):
             assert fields(read(SPELLINGS[name].replace("\n", newline).encode(encoding), name)) == ROWS
 
 
+@pytest.mark.parametrize("repeats", [1, 5000])
+def test_a_list_of_prompts_may_quote_a_json_array(repeats):
+    prompts = ["Tell me a joke", '[{"a": 1}] as YAML is', "What is 2+2?"] * repeats
+    assert fields(read("\n".join(prompts), "in.txt")) == [{"prompt": prompt} for prompt in prompts]
+
+
 def test_parquet_is_detected_by_its_content():
     assert fields(read(parquet(ROWS))) == ROWS
 
