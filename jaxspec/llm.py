@@ -1,7 +1,9 @@
 """The Python interface. A typical vLLM offline script runs after changing its import."""
 
+import functools
 import numbers
 import os
+import threading
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Self
@@ -71,8 +73,11 @@ class LLM:
 
     def warmup(self) -> None:
         """Compiles every program now, so that no later call has to."""
-        engine = self._frontend.engine
-        engine.call(engine.loop.warm_up).result()
+        engine, cancelled = self._frontend.engine, threading.Event()
+        try:
+            engine.call(functools.partial(engine.loop.warm_up, cancelled.is_set)).result()
+        finally:
+            cancelled.set()  # After a Ctrl-C, the engine's thread must not go on compiling for minutes.
 
     def get_metrics(self) -> list[Counter | Vector]:
         """Returns the totals since the engine started, under vLLM's names where vLLM has the same metric."""

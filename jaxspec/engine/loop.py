@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import jax
@@ -50,6 +50,7 @@ class Loop:
         self.counters = Counters()
         self._in_flight: deque[_PendingStep] = deque()
         self._last_result_at = 0.0
+        self._leaves_device_idle = False
         self._sinks: dict[Request, Sink] = {}  # Has an entry for each unfinished request.
 
     @property
@@ -71,8 +72,11 @@ class Loop:
 
     def step(self) -> None:
         """Launches steps until enough are in flight, then waits for the oldest and delivers its results."""
-        while len(self._in_flight) < self.policy.steps_in_flight and (batch := self.scheduler.schedule()):
+        most_in_flight = 1 if self._leaves_device_idle else self.policy.steps_in_flight
+        while len(self._in_flight) < most_in_flight and (batch := self.scheduler.schedule()):
             self._launch(batch)
+        if self._leaves_device_idle:
+            jax.block_until_ready(self.runner.state)
         if self._in_flight:
             self._collect(self._in_flight.popleft())
 
@@ -91,8 +95,16 @@ class Loop:
             shapes += [Shape("decode", rows, width, k) for rows in limits.row_buckets for k in self.depth.depths(rows)]
         return shapes
 
-    def warm_up(self) -> None:
-        self.runner.warm_up(self.shapes())
+    def warm_up(self, is_cancelled: Callable[[], bool]) -> None:
+        self.runner.warm_up(self.shapes(), is_cancelled)
+
+    def stop_running_ahead(self, error: BaseException) -> None:
+        """Sends `error` to the open requests. From then on, the device is idle whenever a result is delivered."""
+        open_requests = list(self._sinks)
+        self._fail_open_requests(error)
+        self.abort(open_requests)
+        self._discard_pending_steps()
+        self._leaves_device_idle = True
 
     def reset_after_error(self, error: BaseException) -> None:
         """Fails every open request and starts from an empty state, because a failed step may have lost the old one."""

@@ -26,7 +26,7 @@ FINALISER_WAIT_SECONDS = 5.0
 class Engine:
     """Runs a `Loop` on its own thread. Any thread may call the methods, which only put a message on a queue.
 
-    The engine closes when it is garbage collected, and when the interpreter exits.
+    The engine closes when it is garbage collected. When the interpreter exits, it waits for the device.
     """
 
     def __init__(self, loop: Loop) -> None:
@@ -55,6 +55,8 @@ class Engine:
         self._thread.stop()
 
     def _send(self, message: Callable[[], None]) -> None:
+        if self._thread.exiting and threading.current_thread() is not threading.main_thread():
+            raise ValueError(CLOSED)
         self._thread.messages.put(message)
         # Check after the put: if the flag is still clear, the message is ahead of the one that stops the thread.
         if self._thread.stopping:
@@ -65,24 +67,42 @@ class _EngineThread(threading.Thread):
     """Holds no reference to its `Engine`, so that an engine that nobody uses can be collected."""
 
     def __init__(self, loop: Loop) -> None:
-        # Python joins other threads before it runs the exit hook that stops this one, so this must be a daemon.
+        # It must be a daemon, because Python would otherwise wait for it forever at exit.
         super().__init__(name="jaxspec-engine", daemon=True)
         self.messages: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None stops the thread.
-        self.stopping = False
+        self.stopping = self.exiting = False
+        # These replace `join`, which in Python 3.12 reports the thread as ended once a Ctrl-C has interrupted it.
+        self._stopped, self._ready_for_exit = threading.Event(), threading.Event()
         self._loop = loop
         self._device = jax.config.jax_default_device  # The setting is thread-local, and the weights were put there.
 
     def run(self) -> None:
-        with jax.default_device(self._device):
-            while self._handle_message_or_step():
-                pass
-            self._loop.close(ValueError(CLOSED))
+        try:
+            with jax.default_device(self._device):
+                while self._handle_message_or_step():
+                    pass
+                self._loop.close(ValueError(CLOSED))
+        finally:
+            self._stopped.set()
+            self._ready_for_exit.set()
 
     def stop(self, timeout: float | None = None) -> None:
         self.stopping = True
         self.messages.put(None)
         if threading.current_thread() is not self:  # The garbage collector can call this on the engine's thread.
-            self.join(timeout)
+            self._stopped.wait(timeout)
+
+    def prepare_for_exit(self) -> None:
+        """Fails the open requests and waits for the device. Exit handlers that run later can still generate."""
+        self.exiting = True
+        self.messages.put(self._end_work)
+        self._ready_for_exit.wait()
+
+    def _end_work(self) -> None:
+        try:
+            self._loop.stop_running_ahead(ValueError(CLOSED))
+        finally:
+            self._ready_for_exit.set()
 
     def _handle_message_or_step(self) -> bool:
         """Returns False when the thread should stop. Messages come first, so aborted requests run no further step."""
@@ -108,8 +128,8 @@ def _run_job(loop: Loop, job: Callable[[], T], future: Future[T]) -> None:
 
 
 @atexit.register
-def _stop_all_engines() -> None:
+def _prepare_engines_for_exit() -> None:
     """XLA aborts the process if a step is still running when JAX shuts down. This hook runs before JAX's own."""
     for thread in threading.enumerate():
         if isinstance(thread, _EngineThread):
-            thread.stop()
+            thread.prepare_for_exit()

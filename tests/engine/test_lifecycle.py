@@ -1,9 +1,11 @@
 """How an engine starts, refuses bad calls and closes."""
 
 import gc
+import signal
 import subprocess
 import sys
 import threading
+import time
 
 import jax
 import pytest
@@ -108,7 +110,8 @@ def test_one_call_reaches_the_scheduler_in_one_message(make_llm):
 @pytest.mark.slow
 def test_a_script_that_ends_with_steps_on_the_device_exits_cleanly():
     code = """
-import sys
+import atexit, sys
+atexit.register(lambda: print(len(llm.generate(["import os"] * 16, SamplingParams(stop="s", temperature=0)))))
 from jaxspec import LLM, SamplingParams
 drafter = {"method": "ngram", "num_speculative_tokens": 32}
 llm = LLM(sys.argv[1], speculative_config=drafter, max_model_len=1024, max_num_seqs=16)
@@ -117,4 +120,40 @@ for _ in range(40):
     next(stream)
 """
     result = subprocess.run([sys.executable, "-c", code, FAMILY / "target"], capture_output=True, text=True)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, result.stdout, result.stderr) == (0, "16\n", "")
+
+
+def test_ctrl_c_ends_a_warm_up(make_llm, monkeypatch):
+    llm, interrupted = make_llm(), threading.Event()
+    programs = loop_of(llm).runner.programs
+    trace = programs.trace
+
+    def trace_after_ctrl_c(shape):
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        assert interrupted.wait(60)
+        return trace(shape)
+
+    monkeypatch.setattr(programs, "trace", trace_after_ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        llm.warmup()
+    interrupted.set()
+    assert not loop_of(llm).runner.programs.compiled
+
+
+def test_closing_again_after_ctrl_c_still_waits_for_the_engine(make_llm):
+    engine, interrupted = make_llm()._frontend.engine, threading.Event()
+
+    def interrupt_close():
+        while not engine._thread.stopping:
+            time.sleep(0.01)
+        time.sleep(0.2)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        assert interrupted.wait(60)
+        time.sleep(0.2)
+
+    engine.call(interrupt_close)
+    with pytest.raises(KeyboardInterrupt):
+        engine.close()
+    interrupted.set()
+    engine.close()
+    assert is_freed(engine.loop.runner)

@@ -3,7 +3,7 @@
 import functools
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal, NamedTuple
 
@@ -96,24 +96,27 @@ class Programs:
 
     def __getitem__(self, shape: Shape) -> jax.stages.Compiled:
         if shape not in self.compiled:
-            self.compile([shape])
+            start = time.perf_counter()
+            self.compiled[shape] = self.trace(shape).lower().compile(self.options(shape))
+            self.compile_seconds += time.perf_counter() - start
         return self.compiled[shape]
 
     def mean_compile_seconds(self) -> float:
         """The mean time to compile a program, leaving out the two small ones that take almost none."""
         return self.compile_seconds / max(1, len(self.compiled.keys() - {ADMIT, ASSIGN_PAGES}))
 
-    def compile(self, shapes: Iterable[Shape]) -> None:
+    def compile(self, shapes: Iterable[Shape], is_cancelled: Callable[[], bool] = lambda: False) -> None:
         """Tracing holds the GIL and XLA does not, so each program compiles on a thread while the next is traced."""
+
+        def compile_one(shape: Shape, lowered: jax.stages.Lowered) -> None:
+            if not is_cancelled():
+                self.compiled[shape] = lowered.compile(self.options(shape))
+
         start = time.perf_counter()
-        pool = ThreadPoolExecutor(min(8, os.cpu_count() or 1))
-        try:
-            missing = [shape for shape in shapes if shape not in self.compiled]
-            futures = [pool.submit(self.trace(shape).lower().compile, self.options(shape)) for shape in missing]
-            for shape, future in zip(missing, futures, strict=True):
-                self.compiled[shape] = future.result()
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        missing = (shape for shape in shapes if shape not in self.compiled and not is_cancelled())
+        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+            for future in [pool.submit(compile_one, shape, self.trace(shape).lower()) for shape in missing]:
+                future.result()
         self.compile_seconds += time.perf_counter() - start
 
     def close(self) -> None:

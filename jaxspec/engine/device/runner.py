@@ -1,6 +1,6 @@
 """Owns the device's state, and launches steps on it without waiting for them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
@@ -44,10 +44,12 @@ class Runner:
     def decode_shape(self, rows: int, depth: int, context: int) -> Shape:
         return Shape("decode", fit(self.limits.row_buckets, rows), self.limits.table_width(context), depth)
 
-    def warm_up(self, shapes: Sequence[Shape]) -> None:
+    def warm_up(self, shapes: Sequence[Shape], is_cancelled: Callable[[], bool] = lambda: False) -> None:
         """Compiles the programs and runs each on an empty plan, because the first run on a GPU builds its graph."""
         programs = self.programs
-        programs.compile([ADMIT, ASSIGN_PAGES, *shapes])
+        programs.compile([ADMIT, ASSIGN_PAGES, *shapes], is_cancelled)
+        if is_cancelled():
+            return
         self._run_admit(programs.empty_plan(ADMIT))
         self._run_assign_pages(programs.empty_plan(ASSIGN_PAGES))
         for shape in shapes:
