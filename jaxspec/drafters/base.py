@@ -44,7 +44,10 @@ class Pass(NamedTuple):
 
 @dataclass(frozen=True)
 class Drafter(abc.ABC):
-    """A frozen, hashable description; its weights and state are passed in. It shares the target's page table."""
+    """A frozen, hashable description; its weights and state are passed in. It shares the target's page table.
+
+    Each subclass has a classmethod `build`, which `methods.py` lists under the drafter's method.
+    """
 
     @property
     def needs(self) -> DrafterNeeds:

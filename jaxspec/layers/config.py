@@ -37,6 +37,10 @@ class DecoderConfig:
     def rotation(self, positions: Array) -> Rotation:
         return rotation_at(positions, self.head_dim, self.rope_theta, self.rope_scaling)
 
+    def ignores_tensor(self, name: str) -> bool:
+        """Older checkpoints store RoPE's frequencies, which `rotation` computes."""
+        return name.endswith("rotary_emb.inv_freq")
+
     def why_indivisible(self, shards: int) -> str | None:
         """Attention is split among devices by head, and the MLP by width."""
         sizes = {

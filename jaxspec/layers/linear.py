@@ -28,10 +28,12 @@ def linear_weights(
     """`outputs` gives each published module that this projection joins, with the number of outputs that it adds."""
     total = sum(outputs.values())
     matrices = tuple(Source(f"{module}.weight", (size, inputs)) for module, size in outputs.items())
-    specs = [WeightSpec(f"{name}.weight", (total, inputs), matrices, init, shard_axis, scale_name=f"{name}.scale")]
+    parts, scale = tuple(outputs.values()), f"{name}.scale"
+    specs = [WeightSpec(f"{name}.weight", (total, inputs), matrices, init, shard_axis, parts=parts, scale_name=scale)]
     if bias:
         biases = tuple(Source(f"{module}.bias", (size,)) for module, size in outputs.items())
-        specs.append(WeightSpec(f"{name}.bias", (total,), biases, "zeros", 0 if shard_axis == BY_OUTPUT else None))
+        bias_axis = 0 if shard_axis == BY_OUTPUT else None
+        specs.append(WeightSpec(f"{name}.bias", (total,), biases, "zeros", bias_axis, parts=parts))
     return specs
 
 

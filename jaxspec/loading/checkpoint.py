@@ -92,7 +92,7 @@ def _match_published(name: str, folder: Path, network: Network) -> Matched:
     if not isinstance(network, DraftNetConfig):
         stored = model_tensors(name, folder)
         with naming_in_errors(name):
-            return match_tensors(network.weights(), stored)
+            return match_tensors(network, stored)
     stored = draft_net_tensors(name, folder)
     with naming_in_errors(name):
         if not stored:

@@ -29,8 +29,8 @@ class Placement:
 
     def place(self, spec: WeightSpec, weight: ArrayLike) -> Weights:
         """The arrays for one weight. In FP8 a projection becomes its values and their scales."""
-        if self.shards > 1 and spec.shard_axis == 0 and len(spec.sources) > 1:
-            weight = _interleave(np.asarray(weight), [source.shape[0] for source in spec.sources], self.shards)
+        if self.shards > 1 and spec.shard_axis == 0 and len(spec.parts) > 1:
+            weight = _interleave(np.asarray(weight), spec.parts, self.shards)
         placed = {spec.name: self._put(spec, weight)}
         if self.fp8 and (projection := spec.projection):
             # This runs outside `shard_map`, so a scale covers its whole row even where the row is split.
@@ -64,8 +64,8 @@ class Placement:
 DEFAULT_PLACEMENT = Placement()
 
 
-def _interleave(joined: np.ndarray, sizes: list[int], shards: int) -> np.ndarray:
-    """Reorders the rows of joined tensors, so that an even split gives each device its part of every tensor."""
+def _interleave(joined: np.ndarray, sizes: tuple[int, ...], shards: int) -> np.ndarray:
+    """Reorders the rows of joined projections, so that an even split gives each device its share of every one."""
     parts = np.split(joined, np.cumsum(sizes)[:-1])
     return np.concatenate([part.reshape(shards, -1) for part in parts], axis=1).reshape(joined.shape)
 

@@ -26,8 +26,8 @@ def random_weights(network: Network, dtype: DTypeLike, seed: int, placement: Pla
 
 
 @partial(jax.jit, static_argnames=("shape", "dtype"))
-def _random_matrix(key_data: jax.Array, shape: tuple[int, int], dtype: np.dtype) -> jax.Array:
-    rows, fan_in = shape
+def _random_matrix(key_data: jax.Array, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
+    rows, fan_in = math.prod(shape[:-1]), shape[-1]
 
     def random_row(key: jax.Array) -> jax.Array:
         # Draw in float32, because normal values drawn in bfloat16 are coarse and their mean is not 0.
@@ -35,4 +35,4 @@ def _random_matrix(key_data: jax.Array, shape: tuple[int, int], dtype: np.dtype)
 
     # Draw a block of rows at a time, because on a CPU the generator needs four times the memory of its result.
     keys = jax.random.split(jax.random.wrap_key_data(key_data, impl="threefry2x32"), rows)
-    return jax.lax.map(random_row, keys, batch_size=math.gcd(rows, 1024))
+    return jax.lax.map(random_row, keys, batch_size=math.gcd(rows, 1024)).reshape(shape)

@@ -1,23 +1,25 @@
 """Matches the tensors of a published checkpoint with the weights that a network describes."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 
 from jaxspec.loading.files.readers import StoredTensor
+from jaxspec.models.base import Network
 from jaxspec.specs.weights import WeightSpec
 
 Tensors = Mapping[str, StoredTensor]
 Matched = dict[str, list[StoredTensor]]  # for each weight's name, the tensors to join
 
 
-def match_tensors(specs: Iterable[WeightSpec], stored: Tensors) -> Matched:
+def match_tensors(network: Network, stored: Tensors) -> Matched:
     """Refuses a tensor without a use, since it means that the model computes something that we would leave out."""
-    specs = list(specs)
-    tensors = {name: tensor for name, tensor in stored.items() if not name.endswith("rotary_emb.inv_freq")}
+    specs = list(network.weights())
+    tensors = {name: tensor for name, tensor in stored.items() if not network.ignores_tensor(name)}
     copies = _take_tied_copies(specs, tensors)
-    for tensor in tensors.values():
-        if tensor.dtype not in ("F16", "BF16", "F32"):
+    integers = {source.name for spec in specs if spec.dtype and "int" in spec.dtype for source in spec.sources}
+    for name, tensor in tensors.items():
+        if tensor.dtype not in ("F16", "BF16", "F32") and name not in integers:
             raise ValueError(
                 f"tensor {tensor.name!r} is {tensor.dtype}, not F16, BF16 or F32; quantized weights are not supported"
             )

@@ -35,6 +35,9 @@ class Network(Protocol):
 
     def weights(self) -> tuple[WeightSpec, ...]: ...
 
+    def ignores_tensor(self, name: str) -> bool:
+        """Whether a published tensor that no weight uses may be skipped. Any other unused tensor is refused."""
+
     def caches(self) -> tuple[CacheSpec, ...]:
         """In the order in which `forward` takes and returns them; usually one for each layer."""
 

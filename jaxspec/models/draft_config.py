@@ -56,6 +56,11 @@ class DraftNetConfig(DecoderConfig):
     def slides(self, layer: int) -> bool:
         return layer in (self.sliding_layers or ())
 
+    def ignores_tensor(self, name: str) -> bool:
+        """Copies of the target's weights for training, and DSpark's estimate of its acceptance, affect no draft."""
+        unused = ("verifier_lm_head.weight", "verifier_norm.weight", "confidence_head.proj.")
+        return name.startswith(unused) or super().ignores_tensor(name)
+
     def caches(self) -> tuple[CacheSpec, ...]:
         return (self.attention_cache,) * self.num_layers
 

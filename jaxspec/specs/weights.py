@@ -31,6 +31,7 @@ class WeightSpec:
     init: Init = "normal"
     shard_axis: int | None = None
     dtype: str | None = None  # None is the engine's dtype
+    parts: tuple[int, ...] = ()  # the sizes of the projections that its first axis joins; each is sharded separately
     scale_name: str | None = None  # only for a projection's matrix: the name of its row scales in FP8
     tied: "WeightSpec | None" = None  # the LM head tied to this embedding; a separate array only in FP8
 

@@ -62,7 +62,7 @@ def plan_limits(
         "the drafter's weights": drafter.placement.size(drafter.weights, dtype),
     }
     states = [(arrays_of(target.caches(), page_size), placement.shards), (drafter.state, drafter.placement.shards)]
-    page_bytes = sum(bytes_per("page", specs, dtype, shards) for specs, shards in states)
+    page_bytes = max(1, sum(bytes_per("page", specs, dtype, shards) for specs, shards in states))
     slot_bytes = sum(bytes_per("slot", specs, dtype, shards) for specs, shards in states)
 
     affordable_slots = int(MAX_SLOT_STATE_SHARE * (available - sum(fixed.values()))) // max(1, slot_bytes)

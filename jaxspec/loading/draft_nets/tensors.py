@@ -11,13 +11,6 @@ from jaxspec.models.draft_config import TOKEN_IDS, DraftNetConfig
 # A reduced vocabulary: `d2t` holds each target id minus its draft id, and `t2d` is a mask of the target ids kept.
 _VOCABULARY = ("d2t", "t2d")
 _ONE_ROW_PER_DRAFT_TOKEN = {"lm_head.weight", "markov_head.markov_w2.weight"}
-# Copies of the target's weights for training, and DSpark's estimate of its own acceptance. None affects a draft.
-_UNUSED = (
-    "verifier_lm_head.weight",
-    "verifier_norm.weight",
-    "confidence_head.proj.weight",
-    "confidence_head.proj.bias",
-)
 
 
 def with_standard_names(stored: Tensors) -> dict[str, StoredTensor]:
@@ -38,19 +31,16 @@ def has_one_midlayer(stored: Tensors) -> bool:
 
 def match_draft_net_tensors(config: DraftNetConfig, tensors: Tensors) -> Matched:
     """Checks everything about the tensors except the values of the weights."""
-    specs = [spec for spec in config.weights() if spec.sources]
+    sources = dict(source for spec in config.weights() for source in spec.sources)
     if config.has_fc and "fc.weight" in tensors:
-        found, expected = (
-            tensors["fc.weight"].shape,
-            dict(source for spec in specs for source in spec.sources)["fc.weight"],
-        )
+        found, expected = tensors["fc.weight"].shape, sources["fc.weight"]
         if found[1:] != expected[1:]:
             raise ValueError(
                 f"its fc has shape {found}, but the target's states at {list(config.taps)} call for {expected}; "
                 "check that it was trained for this target, or name its layers in eagle_aux_hidden_state_layer_ids"
             )
-    weights = {name: tensor for name, tensor in tensors.items() if name not in _VOCABULARY + _UNUSED}
-    matched = match_tensors(specs, weights)
+    weights = {name: tensor for name, tensor in tensors.items() if name not in _VOCABULARY}
+    matched = match_tensors(config, weights)
     ids = _token_ids(config, tensors)
     if (np.diff(ids) < 0).any():
         # Sort by id, which changes no draft. Exports need that order, as does a full vocabulary, which has no id table.
@@ -60,7 +50,7 @@ def match_draft_net_tensors(config: DraftNetConfig, tensors: Tensors) -> Matched
         ids = ids[order]
         for name in weights.keys() & _ONE_ROW_PER_DRAFT_TOKEN:
             weights[name] = _with_rows_in_order(weights[name], order)
-        matched = match_tensors(specs, weights)
+        matched = match_tensors(config, weights)
     if config.draft_vocab_size is not None:
         matched[TOKEN_IDS] = [StoredTensor("d2t", "I32", ids.shape, lambda: ids)]
     return matched

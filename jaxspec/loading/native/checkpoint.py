@@ -7,7 +7,7 @@ that keeps the old behaviour; any other change needs a new version, and a reader
 import dataclasses
 import shutil
 import typing
-from collections.abc import Collection
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 
 from jaxspec import checks
 from jaxspec.layers.config import DecoderConfig
+from jaxspec.layers.rope import RopeScaling
 from jaxspec.loading.files.hub import SMALL_FILES
 from jaxspec.loading.native import store
 from jaxspec.loading.placement import DEFAULT_PLACEMENT, Placement
@@ -30,7 +31,6 @@ MANIFEST, WEIGHTS = "jaxspec.json", "weights"
 _NETWORKS = {kind: family.model_class for kind, family in FAMILIES.items()} | {"head": DraftNetConfig}
 _KINDS = _NETWORKS | ROPE_SCALINGS
 _TOKENIZER_FILES = [name for name in SMALL_FILES if "token" in name or "template" in name]
-_MAY_BE_ZERO = ("block_size", "mask_token_id", "markov_rank")
 
 
 def is_native(folder: Path) -> bool:
@@ -86,37 +86,48 @@ def save_native(
 
 
 def _to_json(config: Any) -> dict[str, Any]:
-    kind = next(name for name, cls in _KINDS.items() if type(config) is cls)
-    fields = vars(config).items()
-    return {"kind": kind} | {name: _to_json(x) if dataclasses.is_dataclass(x) else x for name, x in fields}
+    """A class that its field's type does not determine is named by a `kind`."""
+    kind = next((name for name, cls in _KINDS.items() if type(config) is cls), None)
+    fields = {name: _to_json(x) if dataclasses.is_dataclass(x) else x for name, x in vars(config).items()}
+    return fields if kind is None else {"kind": kind} | fields
 
 
-def _from_json(owner: str, raw: Any, kinds: Collection[str]) -> Any:
+def _from_json(owner: str, raw: Any, classes: Mapping[str, type] | type) -> Any:
     if not isinstance(raw, dict):
         checks.refuse(owner, "an object", raw)
-    cls = _KINDS[checks.choice(f"the kind of {owner}", raw.get("kind"), kinds)]
+    cls: Any = classes
+    if isinstance(classes, Mapping):
+        cls = classes[checks.choice(f"the kind of {owner}", raw.get("kind"), classes)]
     fields = {field.name: field for field in dataclasses.fields(cls)}
     if unknown := raw.keys() - fields.keys() - {"kind"}:
         raise ValueError(f"this release does not know {min(unknown)!r} in {owner}; upgrade jaxspec")
     needed = [field for name, field in fields.items() if name in raw or field.default is dataclasses.MISSING]
-    return cls(**{field.name: _checked(field, raw.get(field.name)) for field in needed})
+    return cls(**{f.name: _checked(f.name, f.type, raw.get(f.name), may_be_zero=f.default == 0) for f in needed})
 
 
-def _checked(field: dataclasses.Field, value: Any) -> Any:
-    name = field.name
-    if value is None and field.default is None:
+def _checked(name: str, kind: Any, value: Any, may_be_zero: bool) -> Any:
+    """Reads a field by its type. An integer must be positive, unless it is in a tuple or its default is 0."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if value is None and type(None) in arguments:
         return None
-    if name == "rope_scaling":
+    if kind == RopeScaling | None:
         return _from_json(name, value, ROPE_SCALINGS)
-    if field.type in (tuple[int, ...], tuple[int, ...] | None):
-        return tuple(checks.integer(f"each of {name}", x, 0) for x in checks.items(name, value, "layers", MAX_LAYERS))
-    if typing.get_origin(field.type) is typing.Literal:
-        return checks.choice(name, value, typing.get_args(field.type))
-    if field.type is bool:
+    if type(None) in arguments:
+        return _checked(name, arguments[0], value, may_be_zero)
+    if isinstance(kind, type) and dataclasses.is_dataclass(kind):
+        return _from_json(name, value, kind)
+    if origin is tuple:
+        items = checks.items(name, value, "layers", MAX_LAYERS)
+        return tuple(_checked(f"each of {name}", arguments[0], item, may_be_zero=True) for item in items)
+    if origin is typing.Literal:
+        return checks.choice(name, value, arguments)
+    if kind is bool:
         return checks.boolean(name, value)
-    if field.type is float:
+    if kind is str:
+        return checks.text(name, value)
+    if kind is float:
         return checks.number(name, value, 0, 1e30, exclude_low=True)
-    return checks.integer(name, value, int(name not in _MAY_BE_ZERO), MAX_LAYERS if name == "num_layers" else 2**28)
+    return checks.integer(name, value, int(not may_be_zero), MAX_LAYERS if name == "num_layers" else 2**28)
 
 
 def _check_consistent(config: DecoderConfig) -> None:
