@@ -23,6 +23,7 @@ LIMITS = Limits(max_model_len=256, num_slots=64, max_prefill_tokens=2048, page_s
 LLAMA = open_checkpoint(folder_of("llama-3.1-8b")).config
 MODELS = {name: open_checkpoint(folder_of(name)).config for name in ("llama-3.2-1b", "qwen3-8b", "smollm2-135m")} | {
     "llama-3.1-8b": LLAMA,
+    "head size 256": replace(LLAMA, num_heads=16, num_kv_heads=4, head_dim=256),
     "llama-3.1-70b": replace(LLAMA, hidden_size=8192, intermediate_size=28672, num_heads=64),
     "qwen2.5-7b": replace(
         LLAMA, vocab_size=152064, hidden_size=3584, intermediate_size=18944, num_heads=28, num_kv_heads=4, qkv_bias=True
@@ -60,6 +61,13 @@ def test_only_large_models_overlap_their_kernel_launches(model, fp8, rows, optio
 @pytest.mark.parametrize("kind", ["prefill", "score_prompts"])
 def test_a_prefill_with_an_odd_number_of_segments_lowers(kind):
     assert "mosaic_gpu" in lowered("llama-3.1-8b", Shape(kind, 21, 4))
+
+
+def test_a_head_size_without_an_attention_kernel_keeps_the_projection_kernels():
+    text = lowered("head size 256", Shape("decode", 1, 4))
+    assert "mosaic_gpu" in text
+    assert "stablehlo.dot_general" in text  # XLA's attention
+    assert "stablehlo.dot_general" not in lowered("llama-3.1-8b", Shape("decode", 1, 4))
 
 
 def test_a_step_lowers_in_64_bit_mode():
