@@ -236,3 +236,42 @@ def test_threads_share_an_llm_while_the_main_one_is_interrupted(make_llm, alone,
         worker.result()
     assert tokens_of(generate(llm, jobs)) == expected
     assert is_idle(llm)
+
+
+def interrupt_waiting_main_thread(interrupted):
+    time.sleep(0.5)  # Python misses a signal that arrives just as a thread begins to wait.
+    signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+    assert interrupted.wait(60)
+
+
+def test_ctrl_c_ends_a_warm_up(make_llm, monkeypatch):
+    llm, interrupted = make_llm(), threading.Event()
+    programs = loop_of(llm).runner.programs
+    trace = programs.trace
+
+    def trace_after_ctrl_c(shape):
+        interrupt_waiting_main_thread(interrupted)
+        return trace(shape)
+
+    monkeypatch.setattr(programs, "trace", trace_after_ctrl_c)
+    with pytest.raises(KeyboardInterrupt):
+        llm.warmup()
+    interrupted.set()
+    assert not loop_of(llm).runner.programs.compiled
+
+
+def test_closing_again_after_ctrl_c_still_waits_for_the_engine(make_llm):
+    engine, interrupted = make_llm()._frontend.engine, threading.Event()
+
+    def interrupt_close():
+        while not engine._thread.stopping:
+            time.sleep(0.01)
+        interrupt_waiting_main_thread(interrupted)
+        time.sleep(0.2)
+
+    engine.call(interrupt_close)
+    with pytest.raises(KeyboardInterrupt):
+        engine.close()
+    interrupted.set()
+    engine.close()
+    assert engine.loop.runner.state.page_table.is_deleted()

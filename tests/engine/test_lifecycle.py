@@ -1,11 +1,9 @@
 """How an engine starts, refuses bad calls and closes."""
 
 import gc
-import signal
 import subprocess
 import sys
 import threading
-import time
 
 import jax
 import pytest
@@ -121,39 +119,3 @@ for _ in range(40):
 """
     result = subprocess.run([sys.executable, "-c", code, FAMILY / "target"], capture_output=True, text=True)
     assert (result.returncode, result.stdout, result.stderr) == (0, "16\n", "")
-
-
-def test_ctrl_c_ends_a_warm_up(make_llm, monkeypatch):
-    llm, interrupted = make_llm(), threading.Event()
-    programs = loop_of(llm).runner.programs
-    trace = programs.trace
-
-    def trace_after_ctrl_c(shape):
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        assert interrupted.wait(60)
-        return trace(shape)
-
-    monkeypatch.setattr(programs, "trace", trace_after_ctrl_c)
-    with pytest.raises(KeyboardInterrupt):
-        llm.warmup()
-    interrupted.set()
-    assert not loop_of(llm).runner.programs.compiled
-
-
-def test_closing_again_after_ctrl_c_still_waits_for_the_engine(make_llm):
-    engine, interrupted = make_llm()._frontend.engine, threading.Event()
-
-    def interrupt_close():
-        while not engine._thread.stopping:
-            time.sleep(0.01)
-        time.sleep(0.2)
-        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
-        assert interrupted.wait(60)
-        time.sleep(0.2)
-
-    engine.call(interrupt_close)
-    with pytest.raises(KeyboardInterrupt):
-        engine.close()
-    interrupted.set()
-    engine.close()
-    assert is_freed(engine.loop.runner)

@@ -110,7 +110,7 @@ def test_tools_are_part_of_the_prompt_in_a_new_folder(tmp_path):
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
-        ({"prompt": "a", "suffix": "!"}, "does not support 'suffix'"),
+        ({"prompt": "a", "truncate_prompt_tokens": 5}, "does not support 'truncate_prompt_tokens'"),
         ({"prompt": "a", "tools": TOOLS}, "only a chat template can use tools"),
         ({"question": "a"}, "no 'prompt' field, only .'question'."),
     ],
