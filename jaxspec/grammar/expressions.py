@@ -1,0 +1,59 @@
+"""Descriptions of the texts that an output may be. They are hashable, so each is the cache key of its tables."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Text:
+    """Exactly this text."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Marker:
+    """A tag such as `</think>`. It is the special token of that name if there is one, and otherwise plain text."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Regex:
+    """A text that the pattern matches as a whole."""
+
+    pattern: str
+
+
+@dataclass(frozen=True)
+class Json:
+    """A JSON document that is valid under a schema."""
+
+    schema: str  # As JSON text, with its keys in the user's order.
+    any_whitespace: bool = True  # If false, the document is on one line.
+
+
+@dataclass(frozen=True)
+class FreeText:
+    """Any bytes that hold none of these markers, and no special token."""
+
+    without: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Concat:
+    parts: tuple["Expression", ...]
+
+
+@dataclass(frozen=True)
+class Either:
+    options: tuple["Expression", ...]
+
+
+@dataclass(frozen=True)
+class Repeat:
+    part: "Expression"
+    least: int = 0
+    most: int | None = None
+
+
+Expression = Text | Marker | Regex | Json | FreeText | Concat | Either | Repeat
