@@ -11,6 +11,13 @@ class Text:
 
 
 @dataclass(frozen=True)
+class Choice:
+    """Exactly one of these texts."""
+
+    texts: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Marker:
     """A tag such as `</think>`. It is the special token of that name if there is one, and otherwise plain text."""
 
@@ -30,11 +37,12 @@ class Json:
 
     schema: str  # As JSON text, with its keys in the user's order.
     any_whitespace: bool = True  # If false, the document is on one line.
+    additional_properties: bool = True  # If false, an object that lists properties has no others.
 
 
 @dataclass(frozen=True)
 class FreeText:
-    """Any bytes that hold none of these markers, and no special token."""
+    """Any text that holds none of these markers, and no special token."""
 
     without: tuple[str, ...] = ()
 
@@ -51,9 +59,9 @@ class Either:
 
 @dataclass(frozen=True)
 class Repeat:
+    """The part any number of times, or not at all."""
+
     part: "Expression"
-    least: int = 0
-    most: int | None = None
 
 
-Expression = Text | Marker | Regex | Json | FreeText | Concat | Either | Repeat
+Expression = Text | Choice | Marker | Regex | Json | FreeText | Concat | Either | Repeat
