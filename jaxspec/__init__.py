@@ -3,12 +3,22 @@
 from typing import TYPE_CHECKING, Any, TypedDict
 
 from jaxspec.outputs import CompletionOutput, Counter, Logprob, RequestOutput, Vector
-from jaxspec.sampling_params import SamplingParams
+from jaxspec.sampling_params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
     from jaxspec.llm import LLM
 
-__all__ = ["LLM", "CompletionOutput", "Counter", "Logprob", "RequestOutput", "SamplingParams", "TokensPrompt", "Vector"]
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "Counter",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputsParams",
+    "TokensPrompt",
+    "Vector",
+]
 
 
 class TokensPrompt(TypedDict):

@@ -1,15 +1,18 @@
 """Checks of users' arguments. Each returns the value in plain form, or raises a ValueError that names the field."""
 
 import difflib
+import functools
 import math
 import numbers
 import reprlib
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, NoReturn, TypeVar
 
 # Maps each unsupported option to its "off" values, which are accepted because they change nothing.
 OffValues = Mapping[str, tuple[Any, ...]]
 ANY_VALUE = (object(),)
+
+T = TypeVar("T")
 
 
 class _ShortRepr(reprlib.Repr):
@@ -102,6 +105,22 @@ def supported_options(
             raise ValueError(f"{owner} does not support {name!r}; it must be None{choices}, not {_short_repr(value)}")
     known_names(owner, [name for name in given if name not in off_values], supported)
     return {name: value for name, value in given.items() if name in supported}
+
+
+def named_options(off_values: Callable[[Mapping[str, Any]], OffValues]) -> Callable[[type[T]], type[T]]:
+    """Makes a dataclass check its keywords with `supported_options`. The off values may depend on the keywords."""
+
+    def decorate(cls: type[T]) -> type[T]:
+        init, names = cls.__init__, list(cls.__annotations__)
+
+        @functools.wraps(init)
+        def checked_init(self: T, /, **options: Any) -> None:
+            init(self, **supported_options(cls.__name__, options, names, off_values(options)))
+
+        cls.__init__ = checked_init  # type: ignore[method-assign, assignment]
+        return cls
+
+    return decorate
 
 
 def known_names(owner: str, given: Iterable[Any], known: Collection[str]) -> None:

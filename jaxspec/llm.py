@@ -71,11 +71,12 @@ class LLM:
         prepare: Any = self._frontend.prepare_chat if is_chat else self._frontend.prepare
         return self._frontend.stream(prepare(prompt, params, streams=True))
 
-    def warmup(self) -> None:
-        """Compiles every program now, so that no later call has to."""
+    def warmup(self, *, structured_outputs: bool = False) -> None:
+        """Compiles every program now, so that no later call has to. Those for grammars are compiled only if asked."""
+        with_grammars = checks.boolean("structured_outputs", structured_outputs)
         engine, cancelled = self._frontend.engine, threading.Event()
         try:
-            engine.call(functools.partial(engine.loop.warm_up, cancelled.is_set)).result()
+            engine.call(functools.partial(engine.loop.warm_up, cancelled.is_set, with_grammars)).result()
         finally:
             cancelled.set()  # After a Ctrl-C, the engine's thread must not go on compiling for minutes.
 

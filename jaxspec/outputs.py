@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-# "error" means that the model's logits were not finite; `stop_reason` then says so.
+# "error" means that the model's logits were not finite, or that its grammar allowed no token. `stop_reason` says which.
 FinishReason = Literal["stop", "length", "abort", "error"]
 
 

@@ -1,12 +1,14 @@
 """Per-request options, with vLLM's names and meanings."""
 
-import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from jaxspec import checks, vllm_options
+from jaxspec.structured_outputs import StructuredOutputsParams, read_structured_outputs
+
+__all__ = ["SamplingParams", "StructuredOutputsParams"]
 
 # The first three limits exist because arrays on the device have fixed widths.
 MAX_LOGPROBS = 20
@@ -16,23 +18,8 @@ MAX_LISTED_TOKENS = 1024  # Applies to logit_bias and to allowed_token_ids separ
 MAX_SAMPLES = 16384
 GREEDY_BELOW = 1e-5
 
-T = TypeVar("T")
 
-
-def _check_option_names(cls: type[T]) -> type[T]:
-    """Makes a dataclass refuse unknown options with a ValueError, and drop vLLM's options that are turned off."""
-    init, names = cls.__init__, list(cls.__annotations__)
-
-    @functools.wraps(init)
-    def checked_init(self: T, **options: Any) -> None:
-        off_values = {**vllm_options.SAMPLING, "best_of": (options.get("n", 1),)}
-        init(self, **checks.supported_options(cls.__name__, options, names, off_values))
-
-    cls.__init__ = checked_init  # type: ignore[method-assign, assignment]
-    return cls
-
-
-@_check_option_names
+@checks.named_options(lambda options: {**vllm_options.SAMPLING, "best_of": (options.get("n", 1),)})
 @dataclass(kw_only=True)
 class SamplingParams:
     """How to choose tokens and when to stop. `docs/api.md` describes each field."""
@@ -59,6 +46,7 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     prediction: str | None = None
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
         for flag in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "detokenize"):
@@ -70,6 +58,7 @@ class SamplingParams:
         self._check_randomness()
         self._check_adjustments()
         self._check_stops()
+        self.structured_outputs = read_structured_outputs(self.structured_outputs)
 
     @property
     def is_greedy(self) -> bool:

@@ -70,10 +70,16 @@ SAMPLING: OffValues = {
     "logprob_token_ids": (),
     "repetition_detection": (),
     "spaces_between_special_tokens": (True,),
-    "structured_outputs": (),
     "thinking_token_budget": (),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
+}
+
+STRUCTURED_OUTPUTS: OffValues = {
+    "disable_fallback": ANY_VALUE,  # There is one compiler, so there is nothing to fall back to.
+    "grammar": (),
+    "structural_tag": (),
+    "whitespace_pattern": (),
 }
 
 GENERATE: OffValues = dict.fromkeys(

@@ -39,10 +39,11 @@ class BlockDrafter(FeatureDrafter):
         batch = TokenBatch(block, rows.segments(rows.lengths - 1, usable + unused))
         attend = PagedAttend(self.config, state, batch, self.kernels)
         logits = attend.unflatten(net.logits(net(attend.tokens, attend.positions, attend)))[:, unused:]
-        if not self.config.markov_rank:
+        if not self.config.markov_rank and rows.cursor is None:  # no draft depends on the one before it
             return Drafts(choose(logits, 0, ids), logits, ids), attend.caches
 
         def draft(upcoming: Array, previous: Array, offset: Array) -> tuple[Array, Array]:
-            return jnp.roll(upcoming, -1, axis=1), upcoming[:, 0] + net.markov_logits(previous)
+            bias = net.markov_logits(previous) if self.config.markov_rank else 0
+            return jnp.roll(upcoming, -1, axis=1), upcoming[:, 0] + bias
 
-        return draft_chain(draft, logits, rows.last_tokens, range(depth), choose, ids)[0], attend.caches
+        return draft_chain(draft, logits, rows.last_tokens, range(depth), choose, rows.cursor, ids)[0], attend.caches

@@ -8,6 +8,7 @@ from jaxtyping import Array, Int
 from jaxspec.config import SpeculativeConfig
 from jaxspec.drafters.base import Choose, Drafter, Pass
 from jaxspec.drafters.chain import draft_chain
+from jaxspec.drafters.guided import choose_within_grammar
 from jaxspec.drafters.needs import DrafterNeeds
 from jaxspec.models.base import Model
 from jaxspec.sampling.rows import Rows
@@ -63,8 +64,8 @@ class DraftModel(Drafter):
 
         # The previous round never fed its last draft. If that was accepted, feeding the last two tokens caches it.
         caches, logits = draft(state, rows.tokens_at(rows.next_positions(2) - 2), 0)
-        first = choose(logits, 0)
-        later, caches = draft_chain(draft, caches, first, range(1, depth), choose)
+        first, logits, cursor = choose_within_grammar(choose, rows.cursor, logits, 0)
+        later, caches = draft_chain(draft, caches, first, range(1, depth), choose, cursor)
         assert later.logits is not None
         tokens = jnp.concatenate([first[:, None], later.tokens], axis=1)
         return Drafts(tokens, jnp.concatenate([logits[:, None], later.logits], axis=1)), caches

@@ -69,5 +69,7 @@ class Eagle(FeatureDrafter):
 
         start = state.caches, as_tokens(rows.gather(state.latest), 1, self.kernels)[None]
         unroll = self.kernels != "xla"  # with kernels a pass is so short that a loop's overhead would show
-        drafts, (caches, _) = draft_chain(draft, start, rows.last_tokens, range(depth), choose, ids, unroll)
+        drafts, (caches, _) = draft_chain(
+            draft, start, rows.last_tokens, range(depth), choose, rows.cursor, ids, unroll
+        )
         return drafts, state._replace(caches=caches)

@@ -12,6 +12,7 @@ from jaxtyping import Array, Int
 
 from jaxspec.config import SpeculativeConfig
 from jaxspec.drafters.base import Choose, Drafter
+from jaxspec.drafters.guided import repair_with_hints
 from jaxspec.models.base import Model
 from jaxspec.sampling.rows import NO_TOKEN, Rows, scan_widths
 from jaxspec.sampling.verifiers import Drafts
@@ -61,7 +62,7 @@ class NgramLookup(Drafter):
             rows.smallest_width_index(widths, rows.lengths),
         )
         drafts, state = lax.switch(index, branches)
-        return Drafts(drafts), state
+        return Drafts(drafts if rows.cursor is None else repair_with_hints(rows.cursor, drafts)), state
 
     def _from_history(self, rows: Rows, depth: int, width: int) -> tuple[Array, Array]:
         """What followed the latest occurrence of the longest suffix, and that suffix's length."""

@@ -76,7 +76,7 @@ class Loop:
         while len(self._in_flight) < most_in_flight and (batch := self.scheduler.schedule()):
             self._launch(batch)
         if self._leaves_device_idle:
-            jax.block_until_ready(self.runner.state)
+            jax.block_until_ready((self.runner.state, self.runner.grammars))
         if self._in_flight:
             self._collect(self._in_flight.popleft())
 
@@ -84,8 +84,8 @@ class Loop:
         while self._in_flight:
             self._collect(self._in_flight.popleft())
 
-    def shapes(self) -> list[Shape]:
-        """Returns the shape of every program that this engine may use."""
+    def shapes(self, with_grammars: bool = False) -> list[Shape]:
+        """Returns the shape of every program that this engine may use, with or without those for grammars."""
         limits = self.limits
         kinds: list[Kind] = ["prefill", "score_prompts"]
         kinds += ["prefill_drafter"] if self.policy.drafter.has_cache else []
@@ -93,10 +93,12 @@ class Loop:
         for width in limits.page_buckets:
             shapes += [Shape(kind, size, width) for kind in kinds for size in limits.segment_buckets]
             shapes += [Shape("decode", rows, width, k) for rows in limits.row_buckets for k in self.depth.depths(rows)]
+        if with_grammars:
+            shapes += [shape._replace(has_grammars=True) for shape in shapes if shape.kind in ("prefill", "decode")]
         return shapes
 
-    def warm_up(self, is_cancelled: Callable[[], bool]) -> None:
-        self.runner.warm_up(self.shapes(), is_cancelled)
+    def warm_up(self, is_cancelled: Callable[[], bool], with_grammars: bool) -> None:
+        self.runner.warm_up(self.shapes(with_grammars), is_cancelled)
 
     def stop_running_ahead(self, error: BaseException) -> None:
         """Sends `error` to the open requests. From then on, the device is idle whenever a result is delivered."""
@@ -153,7 +155,8 @@ class Loop:
 
     def _discard_pending_steps(self) -> None:
         """Waits until the device is idle. The arrays of a failed step raise when awaited, which no longer matters."""
-        for array in jax.tree.leaves(([pending.output for pending in self._in_flight], self.runner.state)):
+        outputs = [pending.output for pending in self._in_flight]
+        for array in jax.tree.leaves((outputs, self.runner.state, self.runner.grammars)):
             with contextlib.suppress(Exception):
                 array.block_until_ready()
         self._in_flight.clear()
@@ -165,7 +168,8 @@ class Loop:
         runner, programs = self.runner, self.runner.programs
 
         def is_compiled(rows: int, depth: int, context: int) -> bool:
-            return runner.decode_shape(rows, depth, context + depth) in programs.compiled
+            shape = runner.decode_shape(rows, depth, context + depth, self.scheduler.grammars.in_use)
+            return shape in programs.compiled
 
         if self.policy.adapts_depth:
             return AdaptiveDepth(self.policy.max_depth, is_compiled, self.limits, programs.mean_compile_seconds)

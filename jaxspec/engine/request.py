@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from jaxspec.grammar.tables import Grammar
 from jaxspec.outputs import FinishReason, SpeculativeMetrics
 from jaxspec.sampling_params import SamplingParams
 from jaxspec.text.detokenizer import Detokenizer
@@ -41,6 +42,7 @@ class Request:
     stop_ids: frozenset[int] = frozenset()  # The user's stop ids, and the model's unless `ignore_eos` is set.
     prediction: list[int] = field(default_factory=list)
     early_banned_ids: frozenset[int] = frozenset()  # Banned until `min_tokens`: the stop ids and all end tokens.
+    grammar: Grammar | None = None
     synthetic_rates: tuple[float, ...] = ()
     wants_prompt_logprobs: bool = False
     detokenizer: Detokenizer | None = None  # Set only for a stream or a request with stop strings.
@@ -67,10 +69,10 @@ class Request:
     def lacks_prompt_logprobs(self) -> bool:
         return self.wants_prompt_logprobs and len(self.prompt_logprobs) < self.prompt_length - 1
 
-    def extend(self, tokens: list[int], finish_reason: FinishReason | None) -> int:
+    def extend(self, tokens: list[int], finish_reason: FinishReason | None, error: str | None = None) -> int:
         """Appends a step's tokens up to the first stop string, and returns how many were kept.
 
-        `finish_reason` is set if the device ended the request at the last of these tokens.
+        `finish_reason` is set if the device ended the request at the last of these tokens. `error` says why it failed.
         """
         ends_on_stop_id = finish_reason == "stop"
         if self.detokenizer is not None:
@@ -85,7 +87,7 @@ class Request:
         if ends_on_stop_id:
             self.finish("stop", tokens[-1] if tokens[-1] in (self.params.stop_token_ids or ()) else None)
         elif finish_reason is not None:
-            self.finish(finish_reason, "the model's logits were not finite" if finish_reason == "error" else None)
+            self.finish(finish_reason, error)
         return len(tokens)
 
     def hides_stop_id(self, ends_on_stop_id: bool) -> bool:

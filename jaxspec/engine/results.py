@@ -13,7 +13,13 @@ from jaxspec.sampling.logprobs import Logprobs
 from jaxspec.sampling.rows import NO_TOKEN
 from jaxspec.step.state import Finish
 
-FINISH_REASONS: dict[int, FinishReason] = {Finish.STOP: "stop", Finish.LENGTH: "length", Finish.ERROR: "error"}
+ENDINGS: dict[int, tuple[FinishReason | None, str | None]] = {
+    Finish.NOT_YET: (None, None),
+    Finish.STOP: ("stop", None),
+    Finish.LENGTH: ("length", None),
+    Finish.NOT_FINITE: ("error", "the model's logits were not finite"),
+    Finish.NO_TOKEN_ALLOWED: ("error", "the grammar allows none of the model's tokens after this text"),
+}
 
 
 @dataclass
@@ -81,7 +87,7 @@ class Results:
 
     def _extend(self, request: Request, row: int) -> int:
         tokens = self.tokens[row]
-        kept = request.extend(tokens, FINISH_REASONS.get(self.finish[row]))
+        kept = request.extend(tokens, *ENDINGS[self.finish[row]])
         self.counters.generated_tokens += kept
         if (count := request.params.logprobs) is not None:
             self._logprobs = self._logprobs or self.output.logprobs.to_host()
@@ -110,7 +116,7 @@ def _count_round(metrics: SpeculativeMetrics, max_depth: int, drafted: int, acce
 
 
 def _scores(logprobs: Logprobs, index: tuple[int, int], token: int, count: int) -> Scores:
-    """Returns the entry of the chosen token, followed by those of the `count` most likely tokens."""
+    """Returns the entry of the chosen token, followed by those of the `count` most likely allowed tokens."""
     top = zip(logprobs.top_ids[index][:count].tolist(), logprobs.top[index][:count].tolist(), strict=True)
     scores = {token: (logprobs.chosen[index].item(), logprobs.rank[index].item())}
-    return scores | {other: (logprob, rank) for rank, (other, logprob) in enumerate(top, 1)}
+    return scores | {other: (logprob, rank) for rank, (other, logprob) in enumerate(top, 1) if logprob > -np.inf}

@@ -91,7 +91,8 @@ class Constraints:
 
     @cached_property
     def bounds(self) -> tuple[list[Bound], list[Bound]]:
-        lows, highs = [], []
+        lows: list[Bound] = []
+        highs: list[Bound] = []
         for each in (schema.keywords for schema in self.schemas):
             lows += _bounds(each.minimum, each.exclusive_minimum)
             highs += _bounds(each.maximum, each.exclusive_maximum)

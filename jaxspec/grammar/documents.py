@@ -87,14 +87,16 @@ class Documents:
                 self.nfa.skip(self._after_comma(after_item), before_item)
 
     def _add_unique_items(self, array: Constraints, schema: Schema, source: int, closing: int) -> None:
-        choices = {}
+        choices: dict[tuple, Any] = {}
         for case in cases(array.item(0)):
             item = Constraints(case.schemas)
             check_one_of(case, item)
             choices |= {(type_of(scalar), scalar): scalar for scalar in item.scalars or ()}
             is_listed = item.scalars is not None and item.types.isdisjoint({"object", "array"})
             if array.num_prefix_items or not is_listed or len(choices) > MAX_UNIQUE_CHOICES:
-                schema.refuse("uniqueItems", f"the items must come from an enum of at most {MAX_UNIQUE_CHOICES} scalars")
+                schema.refuse(
+                    "uniqueItems", f"the items must come from an enum of at most {MAX_UNIQUE_CHOICES} scalars"
+                )
         least, most = array.count_range("items")
         after: dict[int, int] = defaultdict(self.nfa.state)  # By the set of choices so far, with a bit for each.
         for used in range(1 << len(choices)):
@@ -177,7 +179,9 @@ class Documents:
         if likely_space:
             nfa.likely_spaces.add(source)
         if self.options.any_whitespace:
-            nfa.call(source, target, "indent", lambda first, last: nfa.edge(self._after_line_break(first), _QUOTE, last))
+            nfa.call(
+                source, target, "indent", lambda first, last: nfa.edge(self._after_line_break(first), _QUOTE, last)
+            )
         return target
 
     def _after_line_break(self, source: int) -> int:

@@ -113,7 +113,8 @@ def _multiples(factor: Fraction) -> Language:
     def accepts(state: tuple[int, int | None]) -> bool:
         return state[0] * 10 ** (places - (state[1] or 0)) % modulus == 0
 
-    return Language.explore((0, None), lambda state: _BOUNDS, step, accepts)
+    start: tuple[int, int | None] = 0, None
+    return Language.explore(start, lambda state: _BOUNDS, step, accepts)
 
 
 def _sign(difference: int) -> int:

@@ -57,10 +57,11 @@ def _is_below(first: Constraints, second: Constraints) -> bool:
 
 
 def _arrays_may_match(ours: Constraints, theirs: Constraints, depth: int) -> bool:
-    leasts, mosts = zip(ours.count_range("items"), theirs.count_range("items"), strict=True)
-    if any(most is not None and most < max(leasts) for most in mosts):
+    ranges = ours.count_range("items"), theirs.count_range("items")
+    least = max(least for least, _ in ranges)
+    if any(most is not None and most < least for _, most in ranges):
         return False
-    certain = min(max(leasts), 1 + max(ours.num_prefix_items, theirs.num_prefix_items))
+    certain = min(least, 1 + max(ours.num_prefix_items, theirs.num_prefix_items))
     return all(_parts_may_match(ours.item(index), theirs.item(index), depth) for index in range(certain))
 
 

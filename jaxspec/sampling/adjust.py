@@ -35,8 +35,10 @@ def adjust(logits: Logits, drafts: Int[Array, "rows depth"], rows: Rows) -> Logi
     banned = per_row(s.allowed_ids[:, 0] != NO_TOKEN) & (tally(s.allowed_ids) == 0)
     too_early = rows.next_positions(width) < s.min_length[:, None]
     banned |= too_early[..., None] & (tally(s.early_banned_ids) > 0)
-    logits = logits + tally(s.bias_ids, s.biases)
+    outside_grammar, logits = logits == -jnp.inf, logits + tally(s.bias_ids, s.biases)
     banned |= logits == -jnp.inf
+    if rows.cursor is not None:  # Where the options ban every token that the grammar allows, the grammar wins.
+        banned = jnp.where(banned.all(axis=-1, keepdims=True), outside_grammar, banned)
 
     def count_tokens(scan_width: int) -> tuple[Array, Array]:
         history, index = rows.history(scan_width), jnp.arange(scan_width)

@@ -1,4 +1,4 @@
-"""Log-probabilities from the target's raw logits, before any penalty, temperature or filter."""
+"""Log-probabilities from the target's logits, after the grammar's mask and before penalties, temperature and filters."""
 
 from typing import NamedTuple
 

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from jaxspec.sampling.grammar import Cursor
 from jaxspec_kernels.attention import Segments
 
 NO_TOKEN = -1  # pads every list of token ids
@@ -55,6 +56,7 @@ class Rows:
     slots: Int[Array, "rows"]  # one past the last slot for padding
     page_table: Int[Array, "slots max_pages"]
     context: int  # no row is longer than this
+    cursor: Cursor | None = None  # where each row stands in its grammar, in a step that has grammars
 
     def gather(self, per_slot: Array) -> Array:
         return jnp.take(per_slot, self.slots, axis=0, mode="clip")
@@ -88,7 +90,7 @@ class Rows:
 
     def owners_of(self, segments: Segments) -> "Rows":
         """One row for each segment: the slot that it belongs to."""
-        return replace(self, slots=segments.rows)
+        return replace(self, slots=segments.rows, cursor=None)
 
     def segments(self, starts: Int[Array, "rows"], counts: Int[Array, "rows"]) -> Segments:
         """One segment for each row, empty unless the row is live."""

@@ -1,4 +1,4 @@
-"""Gives slots to new requests, and pages to slots."""
+"""Gives slots to new requests, and pages and grammars to slots."""
 
 from typing import NamedTuple
 
@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from jaxspec.sampling.grammar import Grammars, Layouts, Positions
 from jaxspec.sampling.rows import Settings, Slots
 
 
@@ -26,6 +27,30 @@ class NewPages(NamedTuple):
     slots: Int[Array, "entries"]  # one past the last slot for padding
     columns: Int[Array, "entries"]
     pages: Int[Array, "entries"]
+
+
+class GrammarBlock(NamedTuple):
+    """One fixed-size piece of a grammar's tables."""
+
+    start: Int[Array, ""]
+    words: Int[Array, "size"]
+
+
+class GrammarAdmission(NamedTuple):
+    slots: Int[Array, "rows"]  # one past the last slot for padding
+    layouts: Layouts
+    positions: Positions
+
+
+def store_grammar(grammars: Grammars, block: GrammarBlock) -> Grammars:
+    indices = block.start + jnp.arange(len(block.words))
+    return grammars._replace(pool=grammars.pool.at[indices].set(block.words, mode="drop"))
+
+
+def assign_grammars(grammars: Grammars, new: GrammarAdmission) -> Grammars:
+    old_rows, new_rows = (grammars.layouts, grammars.positions), (new.layouts, new.positions)
+    rows = jax.tree.map(lambda old, rows: old.at[new.slots].set(rows, mode="drop"), old_rows, new_rows)
+    return Grammars(grammars.pool, *rows)
 
 
 def assign_pages(page_table: Int[Array, "slots max_pages"], new: NewPages) -> Int[Array, "slots max_pages"]:

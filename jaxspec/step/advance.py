@@ -1,6 +1,7 @@
 """Appends each row's verified tokens, up to the first one that ends its request."""
 
 import jax.numpy as jnp
+from jaxtyping import Array, Bool
 
 from jaxspec.sampling.adjust import Logits
 from jaxspec.sampling.rows import NO_TOKEN, Rows, Slots
@@ -8,18 +9,24 @@ from jaxspec.sampling.verifiers import Drafts, Verdict, count_leading
 from jaxspec.step.state import Emitted, Finish
 
 
-def advance(rows: Rows, logits: Logits, drafts: Drafts, verdict: Verdict) -> tuple[Slots, Emitted]:
+def advance(
+    rows: Rows, logits: Logits, drafts: Drafts, verdict: Verdict, forbidden: Bool[Array, "rows width"] | None = None
+) -> tuple[Slots, Emitted]:
+    """`forbidden` marks the verdict's tokens that break their row's grammar."""
     settings, table, tokens = rows.settings, rows.table, verdict.tokens.astype(jnp.int32)
     offsets, positions = jnp.arange(tokens.shape[1]), rows.next_positions(tokens.shape[1])
 
     # For each position: would the request end there, and why?
     endings = jnp.where(positions + 1 >= settings.max_length[:, None], Finish.LENGTH, Finish.NOT_YET)
     endings = jnp.where((tokens[..., None] == settings.stop_ids[:, None]).any(axis=-1), Finish.STOP, endings)
-    endings = jnp.where(jnp.isfinite(logits).all(axis=-1), endings, Finish.ERROR)
+    if forbidden is not None:
+        endings = jnp.where(forbidden, Finish.NO_TOKEN_ALLOWED, endings)
+    endings = jnp.where(jnp.isfinite(logits).all(axis=-1), endings, Finish.NOT_FINITE)
 
     last = jnp.minimum(verdict.accepted, count_leading(endings == Finish.NOT_YET))
     finish = jnp.where(rows.live, jnp.take_along_axis(endings, last[:, None], axis=1)[:, 0], Finish.NOT_YET)
-    counts = jnp.where(rows.live, last + (finish != Finish.ERROR), 0).astype(jnp.int32)
+    failed = finish >= Finish.NOT_FINITE
+    counts = jnp.where(rows.live, last + ~failed, 0).astype(jnp.int32)
     kept = offsets < counts[:, None]
 
     out_of_bounds = table.tokens.shape[1]  # a write there is dropped

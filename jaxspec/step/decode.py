@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxspec.sampling.rows import NO_TOKEN
 from jaxspec.sampling.verifiers import Drafts
 from jaxspec.specs.token_batch import TokenBatch
-from jaxspec.step.advance import advance
 from jaxspec.step.state import Emitted, EngineWeights, Plan, State, StepConfig
+from jaxspec.step.verify import verify_and_advance
 
 
 def decode(config: StepConfig, depth: int, weights: EngineWeights, state: State, plan: Plan) -> tuple[State, Emitted]:
@@ -31,10 +31,7 @@ def decode(config: StepConfig, depth: int, weights: EngineWeights, state: State,
         logits = target.logits(weights.target, result.hidden, config.kernels)
 
     with jax.named_scope("verify"):
-        verdict = config.verifier.verify(logits, drafts, rows)
-
-    with jax.named_scope("advance"):
-        slots, emitted = advance(rows, logits, drafts, verdict)
+        state, emitted = verify_and_advance(config.verifier, state, rows, logits, drafts)
         kept = (emitted.tokens != NO_TOKEN).sum(axis=1)  # as many input tokens stay cached as were emitted
 
     with jax.named_scope("commit"):
@@ -42,7 +39,7 @@ def decode(config: StepConfig, depth: int, weights: EngineWeights, state: State,
         if batch.has_drafts:
             layers = zip(target.caches(), caches, result.records, strict=True)
             caches = tuple(spec.commit(cache, records, batch, kept) for spec, cache, records in layers)
-        state = state._replace(slots=slots, caches=caches)
+        state = state._replace(caches=caches)
 
     with jax.named_scope("observe"):
         if drafter is not None:

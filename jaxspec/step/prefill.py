@@ -12,8 +12,8 @@ from jaxspec.sampling import logprobs
 from jaxspec.sampling.rows import Rows
 from jaxspec.sampling.verifiers import Drafts, Verifier
 from jaxspec.specs.token_batch import Features, Hidden, TokenBatch
-from jaxspec.step.advance import advance
 from jaxspec.step.state import Emitted, EngineWeights, Plan, State, StepConfig
+from jaxspec.step.verify import verify_and_advance
 from jaxspec_kernels.attention import Segments
 
 SCORED_SEGMENTS = 16  # prompt logprobs hold the logits of at most this many segments at a time
@@ -45,8 +45,8 @@ def prefill(
     final_states = hidden.reshape(-1, 1, hidden.shape[-1])[chunks.final_tokens]
     logits = target.logits(weights.target, final_states, config.kernels)
     no_drafts = Drafts(jnp.zeros((len(logits), 0), jnp.int32))
-    slots, emitted = advance(ending, logits, no_drafts, Verifier().verify(logits, no_drafts, ending))
-    return state._replace(slots=slots, caches=caches), emitted, hidden, features
+    state, emitted = verify_and_advance(Verifier(), state, ending, logits, no_drafts)
+    return state._replace(caches=caches), emitted, hidden, features
 
 
 def score_prompts(

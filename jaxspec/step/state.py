@@ -1,7 +1,7 @@
 """The arguments and results of a step."""
 
 import enum
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +11,7 @@ from jaxtyping import Array, Int
 from jaxspec.drafters.base import Drafter, DrafterState
 from jaxspec.drafters.needs import DrafterNeeds
 from jaxspec.models.base import Model
+from jaxspec.sampling.grammar import Grammars
 from jaxspec.sampling.logprobs import Logprobs
 from jaxspec.sampling.rows import Rows, Slots
 from jaxspec.sampling.verifiers import Verifier
@@ -52,6 +53,7 @@ class State(NamedTuple):
     page_table: Int[Array, "slots max_pages"]  # the pages that hold each slot's tokens, in order
     caches: Caches  # the target's
     drafter: DrafterState
+    grammars: Grammars | None = None  # only programs for requests with grammars get them
 
 
 @jax.tree_util.register_dataclass
@@ -64,14 +66,18 @@ class Plan:
 
     def rows(self, config: StepConfig, state: State) -> Rows:
         context = min(self.table_width * config.page_size, state.slots.tokens.shape[1])
-        return Rows(state.slots, self.slots, state.page_table[:, : self.table_width], context)
+        rows = Rows(state.slots, self.slots, state.page_table[:, : self.table_width], context)
+        if state.grammars is None:
+            return rows
+        return replace(rows, cursor=state.grammars.cursor(self.slots, rows.settings.stop_ids, config.target.vocab_size))
 
 
 class Finish(enum.IntEnum):
     NOT_YET = 0
     STOP = 1
     LENGTH = 2
-    ERROR = 3
+    NOT_FINITE = 3
+    NO_TOKEN_ALLOWED = 4
 
 
 class Emitted(NamedTuple):

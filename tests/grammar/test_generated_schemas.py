@@ -7,12 +7,19 @@ import tracemalloc
 import pytest
 from jsonschema import Draft202012Validator
 
-from tests.grammar.walks import allows, for_schema, random_texts
+from jaxspec.grammar.expressions import Json
+from tests.grammar.walks import allows, compiled, for_schema, random_texts
 
 NAMES = ["a", "ab", "é", "type"]
 NUMBERS = [-10, -2.5, -1, 0, 0.1, 0.5, 1, 2, 3, 10, 12.75, 100]
 SCALARS = [None, True, False, *NUMBERS, "", "a", "ab", "b1", 'q"\n', "é😀", "abab"]
-EXPECTED_REFUSALS = ("'oneOf' at", "'minProperties' at", "'uniqueItems' at", "no output can satisfy", "refers to itself")
+EXPECTED_REFUSALS = (
+    "'oneOf' at",
+    "'minProperties' at",
+    "'uniqueItems' at",
+    "no output can satisfy",
+    "refers to itself",
+)
 
 
 def some(rng, **options):
@@ -91,15 +98,16 @@ def test_valid_documents_are_not_blocked(seed):
     for schema, grammar, rng in compiled_schemas(100 + seed, 40, exact=True):
         if "allOf" in json.dumps(schema) and '"const": {' in json.dumps(schema):
             continue  # A constant object's names come before the other branch's.
-        for value in filter(Draft202012Validator(schema).is_valid, [random_value(rng) for _ in range(150)]):
+        for value in filter(Draft202012Validator(schema).is_valid, [random_value(rng) for _ in range(200)]):
             layout = rng.choice([{}, {"indent": 2}, {"indent": "\t"}, {"separators": ",:"}, {"ensure_ascii": False}])
             assert grammar is not None and allows(grammar, json.dumps(value, **layout)), (schema, value)
             num_valid += 1
     assert num_valid > 300
 
 
-def nested(depth):
-    return {"type": "integer"} if depth == 0 else {"anyOf": [nested(depth - 1)]}
+def test_a_schema_that_is_nested_too_deeply_is_refused():
+    with pytest.raises(ValueError, match="the grammar is too large"):
+        compiled(Json('{"items": ' * 2000 + "{}" + "}" * 2000))
 
 
 @pytest.mark.slow
@@ -116,7 +124,6 @@ def nested(depth):
         {"oneOf": [{"const": index} for index in range(5000)]},
         {"patternProperties": {letter: {} for letter in "abcdefghijklmnopqrstuvwxyz"}},
         {"enum": [f"{index**3:x}" * 4 for index in range(30_000)]},
-        nested(400),
     ],
 )
 def test_a_schema_that_is_too_large_is_refused_in_bounded_memory(schema):

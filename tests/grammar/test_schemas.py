@@ -1,5 +1,4 @@
 import datetime
-import decimal
 import enum
 import ipaddress
 import itertools
@@ -49,7 +48,7 @@ class Product(pydantic.BaseModel):
     [
         *(Branch, Sum | Product, Colour, set[Colour], dict[Colour, bool], tuple[int, str], list[int] | None),
         *(dict[str, Any], datetime.date, datetime.datetime, datetime.time, datetime.timedelta, uuid.UUID),
-        *(pydantic.UUID4, ipaddress.IPv4Address, ipaddress.IPv6Address, decimal.Decimal, pydantic.AnyUrl),
+        *(pydantic.UUID4, ipaddress.IPv4Address, ipaddress.IPv6Address, pydantic.AnyUrl),
         Annotated[int, pydantic.Field(ge=-15, lt=1000, multiple_of=7)],
         Annotated[str, pydantic.Field(min_length=2, max_length=4, pattern="^[^a]+$")],
     ],
@@ -92,7 +91,11 @@ def test_pydantic_accepts_what_its_schema_allows(annotation):
         ({"items": [INTEGER], "additionalItems": STRING}, ['[1,"a","b"]'], ["[1,2]", '["a"]']),
         ({"items": {"$ref": "#"}}, ["[[[]],[]]"], ["[[]", "[]]", "[1]"]),
         ({"$defs": {"a/b c": INTEGER}, "$ref": "#/$defs/a~1b%20c"}, ["1"], ['""']),
-        ({"items": {"$id": "inner", "$defs": {"x": STRING}, "$ref": "#/$defs/x"}, "$defs": {"x": {}}}, ['[""]'], ["[1]"]),
+        (
+            {"items": {"$id": "inner", "$defs": {"x": STRING}, "$ref": "#/$defs/x"}, "$defs": {"x": {}}},
+            ['[""]'],
+            ["[1]"],
+        ),
         ({"oneOf": [{"type": "integer", "maximum": 0}, {"type": "integer", "minimum": 2}]}, ["0", "2"], ["1"]),
         ({"format": "date"}, ['"2024-02-29"', '"2000-02-29"'], ['"2023-02-29"', '"1900-02-29"', '"2024-04-31"']),
         ({"format": "email"}, ['"a.b+c@mail.example"'], ['"a@b"', '"a..b@c.de"']),

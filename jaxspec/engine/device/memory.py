@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxspec.config import EngineConfig
 from jaxspec.engine.scheduling.depth import MAX_ADAPTIVE_TOKENS
+from jaxspec.engine.scheduling.grammar_pool import POOL_BYTES
 from jaxspec.engine.scheduling.limits import SEGMENT_WIDTH, Limits
 from jaxspec.loading.placement import DEFAULT_PLACEMENT, Placement
 from jaxspec.models.base import Model
@@ -80,6 +81,7 @@ def plan_limits(
     fixed |= {
         "logits": max(step_tokens, SCORED_SEGMENTS * SEGMENT_WIDTH) * target.vocab_size * 4 * LOGIT_COPIES,
         "activations": activations,
+        "grammars": POOL_BYTES,
         "slots": slots * (max_len * BYTES_PER_POSITION + slot_bytes),
     }
     affordable = (available - sum(fixed.values())) // page_bytes

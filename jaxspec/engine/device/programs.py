@@ -9,20 +9,26 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
-from jaxspec.engine.device import plans
+from jaxspec.engine.device import grammar_plans, plans
 from jaxspec.engine.device.launching import ONE_GRAPH, OVERLAPPED, overlap_is_faster
 from jaxspec.engine.device.sharding import abstract, trace_on
 from jaxspec.engine.device.transfer import PackedArrays, StepOutput, reserve_outputs
+from jaxspec.engine.scheduling.grammar_pool import BLOCK_WORDS, NUM_BLOCKS
 from jaxspec.engine.scheduling.limits import Limits
+from jaxspec.sampling.grammar import Grammars
 from jaxspec.sampling.rows import Slots
-from jaxspec.step.admit import admit, assign_pages
+from jaxspec.specs.sharding import REPLICATED
+from jaxspec.step.admit import admit, assign_grammars, assign_pages, store_grammar
 from jaxspec.step.decode import decode
 from jaxspec.step.prefill import prefill, prefill_drafter, score_prompts
 from jaxspec.step.state import EngineWeights, State, StepConfig
 
-Kind = Literal["admit", "assign_pages", "decode", "prefill", "prefill_drafter", "score_prompts"]
+Kind = Literal[
+    "admit", "assign_pages", "store_grammar", "assign_grammars", "decode", "prefill", "prefill_drafter", "score_prompts"
+]
 
 
 class Shape(NamedTuple):
@@ -32,9 +38,12 @@ class Shape(NamedTuple):
     size: int = 0  # rows for decode, segments for prefill
     table_width: int = 0
     depth: int = 0
+    has_grammars: bool = False  # for decode and prefill
 
 
 ADMIT, ASSIGN_PAGES = Shape("admit"), Shape("assign_pages")
+STORE_GRAMMAR, ASSIGN_GRAMMARS = Shape("store_grammar"), Shape("assign_grammars")
+SMALL_PROGRAMS = ADMIT, ASSIGN_PAGES, STORE_GRAMMAR, ASSIGN_GRAMMARS
 
 
 def jit_steps() -> dict[Kind, Any]:
@@ -49,6 +58,12 @@ def jit_steps() -> dict[Kind, Any]:
 
     def _assign_pages(page_table: jax.Array, new: PackedArrays) -> jax.Array:
         return assign_pages(page_table, new.unpack())
+
+    def _store_grammar(grammars: Grammars, block: PackedArrays) -> Grammars:
+        return store_grammar(grammars, block.unpack())
+
+    def _assign_grammars(grammars: Grammars, new: PackedArrays) -> Grammars:
+        return assign_grammars(grammars, new.unpack())
 
     def _decode(config: StepConfig, depth: int, weights: EngineWeights, state: State, packed: PackedArrays) -> tuple:
         plan = packed.unpack()
@@ -77,6 +92,8 @@ def jit_steps() -> dict[Kind, Any]:
     return {
         "admit": jax.jit(_admit, donate_argnames="slots"),
         "assign_pages": jax.jit(_assign_pages, donate_argnames="page_table"),
+        "store_grammar": jax.jit(_store_grammar, donate_argnames="grammars"),
+        "assign_grammars": jax.jit(_assign_grammars, donate_argnames="grammars"),
         "decode": jax.jit(_decode, static_argnames=("config", "depth"), donate_argnames="state"),
         "prefill": jax.jit(_prefill, static_argnames=("config", "width"), donate_argnames="state"),
         "prefill_drafter": jax.jit(_prefill_drafter, static_argnames="config", donate_argnames="state"),
@@ -90,6 +107,10 @@ class Programs:
     ) -> None:
         self.config, self.limits, self.dtype = config, limits, dtype
         self._weights, self._state = abstract((weights, state), config.mesh)
+        replicated = None if config.mesh is None else NamedSharding(config.mesh, REPLICATED)
+        pool: Any = jax.ShapeDtypeStruct([NUM_BLOCKS * BLOCK_WORDS], "int32")
+        grammars = Grammars(pool, *grammar_plans.blank_rows(limits.num_slots))
+        self.grammar_specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=replicated), grammars)
         self._steps = jit_steps()
         self.compiled: dict[Shape, jax.stages.Compiled] = {}
         self.compile_seconds = 0.0
@@ -102,8 +123,8 @@ class Programs:
         return self.compiled[shape]
 
     def mean_compile_seconds(self) -> float:
-        """The mean time to compile a program, leaving out the two small ones that take almost none."""
-        return self.compile_seconds / max(1, len(self.compiled.keys() - {ADMIT, ASSIGN_PAGES}))
+        """The mean time to compile a program, leaving out the small ones that take almost none."""
+        return self.compile_seconds / max(1, len(self.compiled.keys() - SMALL_PROGRAMS))
 
     def compile(self, shapes: Iterable[Shape], is_cancelled: Callable[[], bool] = lambda: False) -> None:
         """Tracing holds the GIL and XLA does not, so each program compiles on a thread while the next is traced."""
@@ -129,12 +150,16 @@ class Programs:
 
     def trace(self, shape: Shape) -> jax.stages.Traced:
         config, weights, state, plan = self.config, self._weights, self._state, self.empty_plan(shape)
+        if shape.has_grammars:
+            state = state._replace(grammars=self.grammar_specs)
         trace = functools.partial(trace_on, config.mesh, self._steps[shape.kind])
         match shape.kind:
             case "admit":
                 return trace((), (state.slots, plan), state.slots)
             case "assign_pages":
                 return trace((), (state.page_table, plan), state.page_table)
+            case "store_grammar" | "assign_grammars":
+                return trace((), (self.grammar_specs, plan), self.grammar_specs)
             case "decode":
                 return trace((config, shape.depth), (weights, state, plan), (state, ...))
             case "prefill":
@@ -155,6 +180,10 @@ class Programs:
                 return PackedArrays.pack(plans.blank_admission(self.limits))
             case "assign_pages":
                 return PackedArrays.pack(plans.new_pages([], self.limits))
+            case "store_grammar":
+                return PackedArrays.pack(grammar_plans.blank_block())
+            case "assign_grammars":
+                return PackedArrays.pack(grammar_plans.blank_admission(self.limits))
             case "decode":
                 return PackedArrays.pack(plans.decode_plan([], self.limits, shape.size, shape.table_width))
         return PackedArrays.pack(plans.prefill_plan([], self.limits, shape.size, shape.table_width))

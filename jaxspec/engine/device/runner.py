@@ -1,18 +1,22 @@
 """Owns the device's state, and launches steps on it without waiting for them."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
-from jaxspec.engine.device import plans
-from jaxspec.engine.device.programs import ADMIT, ASSIGN_PAGES, Programs, Shape
+from jaxspec.engine.device import grammar_plans, plans
+from jaxspec.engine.device.programs import ADMIT, ASSIGN_GRAMMARS, ASSIGN_PAGES, STORE_GRAMMAR, Programs, Shape
 from jaxspec.engine.device.sharding import allocate
 from jaxspec.engine.device.transfer import PackedArrays, StepOutput
 from jaxspec.engine.scheduling.batches import Chunk, Decode, Lease, PageEntry, Prefill, pack
 from jaxspec.engine.scheduling.limits import Limits, fit
+from jaxspec.grammar.tables import Grammar
+from jaxspec.sampling.grammar import Grammars
 from jaxspec.specs.caches import CacheSizes, arrays_of
 from jaxspec.specs.sharding import REPLICATED
 from jaxspec.step.state import EngineWeights, State, StepConfig
@@ -23,6 +27,7 @@ class Runner:
         self.config, self.weights, self.limits, self.dtype = config, weights, limits, dtype
         self._replicated = None if config.mesh is None else NamedSharding(config.mesh, REPLICATED)
         self.state = self._initial_state()
+        self.grammars: Grammars | None = None  # allocated on first use, and part of the state only while a step runs
         self.programs = Programs(config, limits, dtype, weights, self.state)
         self._last_plan: tuple[PackedArrays, PackedArrays] | None = None  # on the host, and on the device
 
@@ -35,14 +40,30 @@ class Runner:
     def admit(self, leases: list[Lease]) -> None:
         for admission in plans.admissions(leases, self.limits, self.config.target.vocab_size):
             self._run_admit(PackedArrays.pack(admission))
+        if self.grammars is not None:
+            for new in grammar_plans.admissions(leases, self.limits):
+                self._update_grammars(ASSIGN_GRAMMARS, PackedArrays.pack(new))
+
+    def store_grammar(self, grammar: Grammar, first_block: int) -> None:
+        for block in grammar_plans.blocks(grammar, first_block):
+            self._update_grammars(STORE_GRAMMAR, PackedArrays.pack(block))
 
     def assign_pages(self, entries: list[PageEntry]) -> None:
         for first in range(0, len(entries), plans.PAGE_ENTRIES):
             new = plans.new_pages(entries[first : first + plans.PAGE_ENTRIES], self.limits)
             self._run_assign_pages(PackedArrays.pack(new))
 
-    def decode_shape(self, rows: int, depth: int, context: int) -> Shape:
-        return Shape("decode", fit(self.limits.row_buckets, rows), self.limits.table_width(context), depth)
+    def decode_shape(self, rows: int, depth: int, context: int, has_grammars: bool = False) -> Shape:
+        return Shape(
+            "decode", fit(self.limits.row_buckets, rows), self.limits.table_width(context), depth, has_grammars
+        )
+
+    def run_step(self, shape: Shape, plan: PackedArrays) -> list[Any]:
+        """Launches a decode or prefill program, keeps the new state, and returns its other results."""
+        state = self.state._replace(grammars=self.grammars) if shape.has_grammars else self.state
+        state, *results = self.programs[shape](self.weights, state, plan)
+        self.state, self.grammars = state._replace(grammars=None), state.grammars or self.grammars
+        return results
 
     def warm_up(self, shapes: Sequence[Shape], is_cancelled: Callable[[], bool] = lambda: False) -> None:
         """Compiles the programs and runs each on an empty plan, because the first run on a GPU builds its graph."""
@@ -52,23 +73,26 @@ class Runner:
             return
         self._run_admit(programs.empty_plan(ADMIT))
         self._run_assign_pages(programs.empty_plan(ASSIGN_PAGES))
+        if any(shape.has_grammars for shape in shapes):
+            for shape in (STORE_GRAMMAR, ASSIGN_GRAMMARS):
+                self._update_grammars(shape, programs.empty_plan(shape))
         for shape in shapes:
             program, plan = programs[shape], programs.empty_plan(shape)
             if shape.kind == "prefill_drafter":
                 features = programs.zero_states(shape, len(self.config.needs.taps))
                 self.state = program(self.weights, self.state, plan, features)
             elif shape.kind != "score_prompts":
-                self.state = program(self.weights, self.state, plan)[0]
+                self.run_step(shape, plan)
         jax.block_until_ready(self.state)
 
     def reset(self) -> None:
         """Starts from an empty state. A launch that failed may already have consumed the old one."""
-        for array in jax.tree.leaves(self.state):
+        for array in jax.tree.leaves((self.state, self.grammars)):
             array.delete()
-        self.state = self._initial_state()
+        self.state, self.grammars = self._initial_state(), None
 
     def close(self) -> None:
-        for array in jax.tree.leaves((self.weights, self.state)):
+        for array in jax.tree.leaves((self.weights, self.state, self.grammars)):
             array.delete()
         self.programs.close()
 
@@ -78,12 +102,20 @@ class Runner:
     def _run_assign_pages(self, new_pages: PackedArrays) -> None:
         self.state = self.state._replace(page_table=self.programs[ASSIGN_PAGES](self.state.page_table, new_pages))
 
+    def _update_grammars(self, shape: Shape, update: PackedArrays) -> None:
+        if self.grammars is None:
+            specs = self.programs.grammar_specs
+            self.grammars = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), specs)
+        self.grammars = self.programs[shape](self.grammars, update)
+
     def _prefill(self, batch: Prefill) -> StepOutput:
+        for grammar, first_block in batch.new_grammars:
+            self.store_grammar(grammar, first_block)
         self.admit(batch.admitted)
         size = plans.prefill_shape(batch.chunks, self.limits)
         plan = plans.prefill_plan(batch.chunks, self.limits, *size)
-        program = self.programs[Shape("prefill", *size)]
-        self.state, output, hidden, features = program(self.weights, self.state, PackedArrays.pack(plan))
+        shape = Shape("prefill", *size, has_grammars=batch.has_grammars)
+        output, hidden, features = self.run_step(shape, PackedArrays.pack(plan))
         if any(chunk.lease.request.lacks_prompt_logprobs for chunk in batch.chunks):
             program = self.programs[Shape("score_prompts", *size)]
             output = output._replace(prompt_logprobs=program(self.weights, self.state, PackedArrays.pack(plan), hidden))
@@ -106,12 +138,12 @@ class Runner:
     def _decode(self, batch: Decode) -> StepOutput:
         for chunks in pack(batch.catch_up, self.limits):
             self._prefill_drafter_from_tokens(chunks)
-        shape = self.decode_shape(len(batch.leases), batch.depth, batch.context)
+        shape = self.decode_shape(len(batch.leases), batch.depth, batch.context, batch.has_grammars)
         plan = PackedArrays.pack(plans.decode_plan(batch.leases, self.limits, shape.size, shape.table_width))
         # Most steps have the same plan as the one before. Sending it again would leave the device idle for a moment.
         if self._last_plan is None or not plan.equals(self._last_plan[0]):
             self._last_plan = plan, jax.device_put(plan, self._replicated)
-        self.state, output = self.programs[shape](self.weights, self.state, self._last_plan[1])
+        (output,) = self.run_step(shape, self._last_plan[1])
         return output
 
     def _initial_state(self) -> State:

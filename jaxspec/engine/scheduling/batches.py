@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jaxspec.engine.request import Request
 from jaxspec.engine.scheduling.limits import Limits, fit
+from jaxspec.grammar.tables import Grammar
 
 
 @dataclass(eq=False)
@@ -23,6 +24,7 @@ class Lease:
     feeds_drafter: bool  # whether its prompt is prefilled for the drafter too
     pages: list[int] = field(default_factory=list)
     num_published: int = 0  # how many of its first pages are in the prefix cache
+    grammar_block: int = 0  # where its grammar, if it has one, starts in the pool
     active: bool = True  # false once it is released
 
     # Bounds on the tokens that the steps in flight will add to the request, unless it stops.
@@ -64,6 +66,8 @@ class Prefill(NamedTuple):
     admitted: list[Lease]
     chunks: list[Chunk]
     new_pages: list[PageEntry]
+    new_grammars: list[tuple[Grammar, int]]  # each with its first block in the pool
+    has_grammars: bool
 
 
 class Decode(NamedTuple):
@@ -72,6 +76,7 @@ class Decode(NamedTuple):
     context: int  # an upper bound on the positions that any row uses
     catch_up: list[Chunk]  # positions to prefill for the drafter before the step
     new_pages: list[PageEntry]
+    has_grammars: bool
 
 
 def pack(chunks: list[Chunk], limits: Limits) -> Iterator[list[Chunk]]:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable
 from jaxspec.drafters.needs import DrafterNeeds
 from jaxspec.engine.request import Request
 from jaxspec.engine.scheduling.batches import Chunk, Decode, Lease, PageEntry, Prefill, pack
+from jaxspec.engine.scheduling.grammar_pool import GrammarPool
 from jaxspec.engine.scheduling.limits import Limits
 from jaxspec.engine.scheduling.pages import PagePool, hash_pages
 
@@ -24,6 +25,7 @@ class Scheduler:
         self.limits, self.drafter = limits, drafter
         self.choose_depth, self.caches_prefixes = choose_depth, caches_prefixes
         self.pool = PagePool(limits.num_pages)
+        self.grammars = GrammarPool()
         self.waiting: deque[Request] = deque()
         self.running: dict[Request, Lease] = {}  # oldest first
         self.free_slots = list(range(limits.num_slots))
@@ -59,6 +61,8 @@ class Scheduler:
             lease.active = False
             self.pool.release(reversed(lease.pages))  # so that the end of a prefix is evicted before its beginning
             self.free_slots.append(lease.slot)
+            if request.grammar is not None:
+                self.grammars.release(request.grammar)
 
     def _schedule_prefill(self) -> Prefill | None:
         unfilled = [lease for lease in self.running.values() if lease.prefilled < lease.prefill_end]
@@ -77,7 +81,7 @@ class Scheduler:
             chunk.lease.prefilled = chunk.end
             chunk.lease.least_pending += chunk.ends_prompt
             chunk.lease.most_pending += chunk.ends_prompt
-        return Prefill(admitted, chunks, self._take_unsent_pages())
+        return Prefill(admitted, chunks, self._take_unsent_pages(), self.grammars.take_unsent(), self.grammars.in_use)
 
     def _admit_next(self) -> Lease | None:
         while self.waiting and self.waiting[0].finished:
@@ -93,9 +97,13 @@ class Scheduler:
         # Leave a spare page for each running request. Otherwise this request would soon be preempted again.
         if needed + len(self.running) > self.pool.num_free:
             return None
+        grammar_block = 0 if request.grammar is None else self.grammars.acquire(request.grammar)
+        if grammar_block is None:
+            return None
 
         hit = len(cached) * self.limits.page_size
         lease = Lease(request, self.free_slots.pop(), length, hit, feeds_drafter, drafter_confirmed=hit)
+        lease.grammar_block = grammar_block
         for page in cached:
             self._add_page(lease, self.pool.share(page))
         lease.num_published = len(cached)
@@ -127,7 +135,7 @@ class Scheduler:
             lease.drafter_behind = lease.feeds_drafter and depth == 0 and not self.drafter.observes_every_step
             lease.least_pending += 1
             lease.most_pending += 1 + depth
-        return Decode(leases, depth, context, catch_up, self._take_unsent_pages())
+        return Decode(leases, depth, context, catch_up, self._take_unsent_pages(), self.grammars.in_use)
 
     def _make_room(self, lease: Lease, positions: int) -> bool:
         """Reserves pages for the row, preempting the newest requests if it must. Returns whether the row can run."""
