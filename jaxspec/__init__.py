@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from jaxspec.outputs import CompletionOutput, Counter, Logprob, RequestOutput, Vector
+from jaxspec.outputs import CompletionOutput, Counter, Logprob, RequestOutput, ToolCall, Vector
 from jaxspec.sampling_params import SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ __all__ = [
     "SamplingParams",
     "StructuredOutputsParams",
     "TokensPrompt",
+    "ToolCall",
     "Vector",
 ]
 

@@ -22,8 +22,10 @@ from jaxspec.generation import Generation, Stream
 from jaxspec.loading.checkpoint import Checkpoint, open_checkpoint
 from jaxspec.loading.drafter import open_drafter
 from jaxspec.loading.files.hub import fetch_tokenizer_folder
+from jaxspec.replies.plan import ReplyPlan, ReplyPlanner
+from jaxspec.replies.tools import ToolUse
 from jaxspec.sampling_params import SamplingParams
-from jaxspec.text.detokenizer import Detokenizer
+from jaxspec.structured_outputs import expression_of
 from jaxspec.text.tokenizer import Tokenizer
 from jaxspec.usage_warnings import UsageWarnings
 
@@ -48,6 +50,7 @@ class Frontend:
         self.vocab_size = target.config.vocab_size
         end_ids = target.end_token_ids | {self._tokenizer.eos_token_id if self._tokenizer else None}
         self._end_ids = frozenset(token for token in end_ids if token is not None)
+        self._replies = ReplyPlanner(self._tokenizer, self.vocab_size) if self._tokenizer else None
         # Requests without a seed of their own draw one from here.
         self._seeds = random.Random(None if config.seed is None else hex(config.seed))
         self._request_ids = itertools.count()
@@ -74,46 +77,21 @@ class Frontend:
 
     def prepare(self, prompt: Prompt, params: SamplingParams, *, streams: bool = False) -> Generation:
         """Checks a prompt and its options, and builds its requests without submitting them."""
-        text, tokens = self._read_prompt(prompt)
-        if not isinstance(params, SamplingParams):
-            checks.refuse("sampling_params", "a SamplingParams", params)
-        params, limit = params.clone(), self.engine.loop.limits.max_model_len
-        if not tokens:
-            raise ValueError("the prompt is empty")
-        if len(tokens) >= limit:
-            raise ValueError(f"the prompt has {len(tokens)} tokens, which leaves no room within max_model_len={limit}")
-
-        early_banned_ids = self._check_token_options(params)
-        stop_ids = frozenset(params.stop_token_ids or ()) if params.ignore_eos else early_banned_ids
-        prediction = self._encode_prediction(params.prediction)[:limit]
-        tokenizer = self.tokenizer if params.stop else self._tokenizer if params.detokenize else None
-        self._warnings.check_seed(tokens, params)
-        seed = self._seeds.getrandbits(128) if params.seed is None else params.seed
-        requests, speculative = [], self.config.speculative_config
-        for index in range(params.n):
-            max_length = min(limit, len(tokens) + (params.max_tokens or limit))
-            request = Request(list(tokens), params, max_length, _noise_key(seed, index), stop_ids, prediction)
-            request.early_banned_ids, request.streams = early_banned_ids, streams
-            request.synthetic_rates = speculative.synthetic_rates if speculative else ()
-            request.wants_prompt_logprobs = index == 0 and params.prompt_logprobs is not None
-            if tokenizer is not None and (streams or params.stop):
-                request.detokenizer = Detokenizer(
-                    tokenizer,
-                    tokens,
-                    skip_special_tokens=params.skip_special_tokens,
-                    stop=params.stop or (),
-                    include_stop=params.include_stop_str_in_output,
-                )
-            requests.append(request)
-        return Generation(str(next(self._request_ids)), text, requests, tokenizer)
+        return self._prepare(prompt, params, streams)
 
     def prepare_chat(
-        self, messages: Any, params: SamplingParams, template: Mapping[str, Any] | None = None, *, streams: bool = False
+        self,
+        messages: Any,
+        params: SamplingParams,
+        template: Mapping[str, Any] | None = None,
+        tool_use: ToolUse | None = None,
+        *,
+        streams: bool = False,
     ) -> Generation:
         """`template` holds the template's options and variables, as `Tokenizer.render_chat` takes them."""
         text = self.tokenizer.render_chat(messages, template or {})
-        tokens = self.tokenizer.encode(text, add_special_tokens=False)
-        return self.prepare({"prompt": text, "prompt_token_ids": tokens}, params, streams=streams)
+        prompt = {"prompt": text, "prompt_token_ids": self.tokenizer.encode(text, add_special_tokens=False)}
+        return self._prepare(prompt, params, streams, is_chat=True, tool_use=tool_use)
 
     def run(self, generations: Iterable[Generation]) -> Generator[Generation, None, None]:
         """Yields each generation as it finishes. Closing the generator, or an exception in it, aborts the rest.
@@ -158,6 +136,60 @@ class Frontend:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _prepare(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        streams: bool,
+        is_chat: bool = False,
+        tool_use: ToolUse | None = None,
+    ) -> Generation:
+        text, tokens = self._read_prompt(prompt)
+        if not isinstance(params, SamplingParams):
+            checks.refuse("sampling_params", "a SamplingParams", params)
+        params, limit = params.clone(), self.engine.loop.limits.max_model_len
+        if not tokens:
+            raise ValueError("the prompt is empty")
+        if len(tokens) >= limit:
+            raise ValueError(f"the prompt has {len(tokens)} tokens, which leaves no room within max_model_len={limit}")
+
+        early_banned_ids = self._check_token_options(params)
+        stop_ids = frozenset(params.stop_token_ids or ()) if params.ignore_eos else early_banned_ids
+        prediction = self._encode_prediction(params.prediction)[:limit]
+        tokenizer = self.tokenizer if params.stop else self._tokenizer if params.detokenize else None
+        reply = self._plan_reply(text if is_chat else None, tokens, params, tool_use)
+        self._warnings.check_seed(tokens, params)
+        seed = self._seeds.getrandbits(128) if params.seed is None else params.seed
+        requests, speculative = [], self.config.speculative_config
+        for index in range(params.n):
+            max_length = min(limit, len(tokens) + (params.max_tokens or limit))
+            request = Request(list(tokens), params, max_length, _noise_key(seed, index), stop_ids, prediction)
+            request.early_banned_ids, request.grammar, request.streams = early_banned_ids, reply.grammar, streams
+            request.synthetic_rates = speculative.synthetic_rates if speculative else ()
+            request.wants_prompt_logprobs = index == 0 and params.prompt_logprobs is not None
+            requests.append(request)
+        return Generation(str(next(self._request_ids)), text, requests, tokenizer, reply.format)
+
+    def _plan_reply(
+        self, chat_prompt: str | None, tokens: list[int], params: SamplingParams, tool_use: ToolUse | None
+    ) -> ReplyPlan:
+        answer = params.structured_outputs and expression_of(params.structured_outputs)
+        if chat_prompt is None and answer is None:
+            return ReplyPlan()
+        if self._replies is None:
+            raise ValueError("structured_outputs needs a tokenizer, and skip_tokenizer_init is set")
+        prompt = self.tokenizer.decode(tokens) if chat_prompt is None else chat_prompt
+        reply = self._replies.plan(prompt, answer, tool_use, is_chat=chat_prompt is not None)
+        if reply.grammar is not None:
+            # With these options, an output could reach a point where the grammar allows none of the remaining tokens.
+            if name := next((name for name in ("ignore_eos", "allowed_token_ids") if getattr(params, name)), None):
+                raise ValueError(f"{name} cannot be combined with structured_outputs or with enforced tool calls")
+            if not (self._end_ids or params.stop_token_ids):
+                raise ValueError(
+                    "a structured output must be able to end, and the model has no end token; set stop_token_ids"
+                )
+        return reply
 
     def _read_prompt(self, prompt: Prompt) -> tuple[str | None, list[int]]:
         fields: Any = {"prompt": prompt} if isinstance(prompt, str) else prompt

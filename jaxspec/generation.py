@@ -1,6 +1,6 @@
 """Builds the outputs that users see from the engine's updates for one prompt."""
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Collection, Generator, Iterable
 from itertools import zip_longest
 from queue import SimpleQueue
 from typing import Any, NoReturn
@@ -8,7 +8,9 @@ from typing import Any, NoReturn
 from jaxspec.engine.request import Request, Scores, Update
 from jaxspec.engine.thread import Engine
 from jaxspec.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, SpeculativeMetrics
-from jaxspec.text.detokenizer import decode_completion
+from jaxspec.replies.parser import Reply, ReplyFormat, ReplyParser
+from jaxspec.replies.reader import ReplyReader
+from jaxspec.text.detokenizer import Detokenizer, decode_completion
 from jaxspec.text.tokenizer import Tokenizer
 
 
@@ -16,17 +18,29 @@ class Generation:
     """One prompt and the requests for its `n` samples. It is used only on the caller's thread."""
 
     def __init__(
-        self, request_id: str, prompt: str | None, requests: list[Request], tokenizer: Tokenizer | None
+        self,
+        request_id: str,
+        prompt: str | None,
+        requests: list[Request],
+        tokenizer: Tokenizer | None,
+        reply_format: ReplyFormat | None,
     ) -> None:
         self.request_id, self.prompt, self.requests = request_id, prompt, requests
         self._tokenizer = tokenizer  # None if no text is wanted.
         self._prompt_token_ids = list(requests[0].tokens)
+        # A grammar has checked the output's bytes alone, so the prompt must not change how they are decoded.
+        self._text_context = self._prompt_token_ids if requests[0].grammar is None else None
+        self._reply_format = reply_format
+        self._readers: dict[int, ReplyReader] = {}  # By sample index.
         self._indices = {request: index for index, request in enumerate(requests)}
         self._latest: dict[int, CompletionOutput] = {}  # By sample index.
         self._num_unfinished = len(requests)
         self._speculation = SpeculativeMetrics()
         self._num_cached_tokens = 0
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+        for request in requests:
+            if tokenizer is not None and (request.streams or request.params.stop):
+                request.detokenizer = self._new_detokenizer()
 
     @property
     def all_finished(self) -> bool:
@@ -70,17 +84,43 @@ class Generation:
             chosen = (at[token].logprob for at, token in zip(logprobs, update.token_ids, strict=True))
             cumulative = sum(chosen, earlier or 0.0)
         text = self._decode_whole(update) if update.text is None else update.text
-        return CompletionOutput(
+        completion = CompletionOutput(
             index, text, update.token_ids, cumulative, logprobs, update.finish_reason, update.stop_reason
+        )
+        if self._tokenizer is not None and self._reply_format is not None:
+            reply = self._read_reply(self._reply_format, index, update, text)
+            completion.content, completion.tool_calls = reply.content, reply.tool_calls
+            completion.reasoning = reply.reasoning or None
+        return completion
+
+    def _read_reply(self, form: ReplyFormat, index: int, update: Update, text: str) -> Reply:
+        if form.reasoning is None and form.calls is None:
+            return Reply("", text, [])
+        if index not in self._readers:
+            assert self._tokenizer is not None
+            detokenizer = self._new_detokenizer(form.delimiter_ids(self._tokenizer.special_tokens))
+            self._readers[index] = ReplyReader(detokenizer, ReplyParser(form, f"{self.prompt} {index}"))
+        is_last = update.finish_reason is not None
+        reader = self._readers.pop(index) if is_last else self._readers[index]
+        return reader.read(update.shown_ids, is_last=is_last, ends_on_stop_string=update.ends_on_stop_string)
+
+    def _new_detokenizer(self, never_skipped: Collection[int] = ()) -> Detokenizer:
+        assert self._tokenizer is not None
+        params = self.requests[0].params
+        return Detokenizer(
+            self._tokenizer,
+            self._text_context,
+            skip_special_tokens=params.skip_special_tokens,
+            stop=params.stop or (),
+            include_stop=params.include_stop_str_in_output,
+            never_skipped=never_skipped,
         )
 
     def _decode_whole(self, update: Update) -> str:
         if self._tokenizer is None:
             return ""
-        request = update.request
-        shown = update.token_ids[:-1] if request.hides_stop_id(update.finish_reason == "stop") else update.token_ids
-        skip = request.params.skip_special_tokens
-        return decode_completion(self._tokenizer, self._prompt_token_ids, shown, skip_special_tokens=skip)
+        skip = update.request.params.skip_special_tokens
+        return decode_completion(self._tokenizer, self._text_context, update.shown_ids, skip_special_tokens=skip)
 
     def _logprobs(self, positions: Iterable[Scores]) -> list[dict[int, Logprob]]:
         def decoded(token: int) -> str | None:

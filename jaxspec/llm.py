@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from rich.console import Console
 from rich.progress import Progress
@@ -16,11 +16,17 @@ from jaxspec.config import EngineConfig
 from jaxspec.frontend import Frontend, Prompt
 from jaxspec.generation import Generation
 from jaxspec.outputs import Counter, RequestOutput, Vector
+from jaxspec.replies.tools import ToolUse, read_tool_use
 from jaxspec.sampling_params import SamplingParams
 from jaxspec.text.tokenizer import Tokenizer
 
 Conversation = Sequence[Mapping[str, Any]]
 OneOrManyParams = SamplingParams | Sequence[SamplingParams] | None
+
+CHAT_OPTIONS = (
+    *("chat_template", "chat_template_kwargs", "add_generation_prompt", "continue_final_message"),
+    *("tools", "tool_choice", "parallel_tool_calls"),
+)
 
 
 class LLM:
@@ -52,24 +58,29 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **template_options: Any,
     ) -> list[RequestOutput]:
-        """Answers one conversation or many. Also takes `add_generation_prompt`, `continue_final_message`, `tools`."""
-        known = ("chat_template", "chat_template_kwargs", "add_generation_prompt", "continue_final_message", "tools")
-        template_options = checks.supported_options("chat", template_options, known, vllm_options.CHAT)
-        if not isinstance(chat_template_kwargs, Mapping | None):
-            checks.refuse("chat_template_kwargs", "a dict", chat_template_kwargs)
-        template = {"chat_template": chat_template, **template_options, **(chat_template_kwargs or {})}
+        """Answers one conversation or many. It also takes the other `CHAT_OPTIONS`, such as `tools`."""
+        options = {"chat_template": chat_template, "chat_template_kwargs": chat_template_kwargs, **template_options}
+        template, tool_use = _read_chat_options("chat", options)
         listed = checks.items("messages", messages, "messages or of conversations")
         pairs = _pair_with_params([listed] if listed and isinstance(listed[0], Mapping) else listed, sampling_params)
-        return self._run([self._frontend.prepare_chat(chat, params, template) for chat, params in pairs], use_tqdm)
+        return self._run(
+            [self._frontend.prepare_chat(chat, params, template, tool_use) for chat, params in pairs], use_tqdm
+        )
 
     def stream(
-        self, prompt: Prompt | Conversation, sampling_params: SamplingParams | None = None
+        self, prompt: Prompt | Conversation, sampling_params: SamplingParams | None = None, **chat_options: Any
     ) -> Generator[RequestOutput, None, None]:
-        """Yields outputs whose `outputs[0]` holds only what is new. Closing or dropping the stream aborts it."""
+        """Yields outputs whose `outputs[0]` holds only what is new. Closing or dropping the stream aborts it.
+
+        With a conversation, it takes the options of `chat`.
+        """
         params = SamplingParams() if sampling_params is None else sampling_params
-        is_chat = isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
-        prepare: Any = self._frontend.prepare_chat if is_chat else self._frontend.prepare
-        return self._frontend.stream(prepare(prompt, params, streams=True))
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            template, tool_use = _read_chat_options("stream", chat_options)
+            return self._frontend.stream(self._frontend.prepare_chat(prompt, params, template, tool_use, streams=True))
+        if given := [name for name, value in chat_options.items() if value is not None]:
+            raise ValueError(f"stream takes {given[0]!r} only with a conversation, and this is a plain prompt")
+        return self._frontend.stream(self._frontend.prepare(cast(Prompt, prompt), params, streams=True))
 
     def warmup(self, *, structured_outputs: bool = False) -> None:
         """Compiles every program now, so that no later call has to. Those for grammars are compiled only if asked."""
@@ -121,6 +132,19 @@ class LLM:
                 outputs[generation] = generation.output()
                 progress.advance(task)
         return [outputs[generation] for generation in generations]
+
+
+def _read_chat_options(caller: str, given: Mapping[str, Any]) -> tuple[dict[str, Any], ToolUse | None]:
+    """Returns the options and variables for the chat template, and what the reply may do with the tools."""
+    options = checks.supported_options(caller, given, CHAT_OPTIONS, vllm_options.CHAT)
+    variables = options.pop("chat_template_kwargs", None)
+    if not isinstance(variables, Mapping | None):
+        checks.refuse("chat_template_kwargs", "a dict", variables)
+    choice, allows_many = options.pop("tool_choice", None), options.pop("parallel_tool_calls", None)
+    template = {**options, **(variables or {})}
+    if template.get("tools") is not None:  # It is read more than once, and may be an iterator.
+        template["tools"] = checks.items("tools", template["tools"], "JSON schemas")
+    return template, read_tool_use(template.get("tools"), choice, allows_many)
 
 
 def _list_prompts(prompts: Any) -> list[Any]:

@@ -1,7 +1,7 @@
 """The results of generation. Their names and meanings follow vLLM."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 # "error" means that the model's logits were not finite, or that its grammar allowed no token. `stop_reason` says which.
 FinishReason = Literal["stop", "length", "abort", "error"]
@@ -45,6 +45,16 @@ class RequestMetrics:
 
 
 @dataclass
+class ToolCall:
+    """A call, or in a stream a piece of one. Only the first piece has the id and the name."""
+
+    index: int  # Its place among the calls of the reply.
+    id: str | None
+    name: str | None
+    arguments: str  # JSON text.
+
+
+@dataclass
 class CompletionOutput:
     index: int
     text: str
@@ -53,9 +63,26 @@ class CompletionOutput:
     logprobs: list[dict[int, Logprob]] | None
     finish_reason: FinishReason | None
     stop_reason: int | str | None
+    # The parts of `text`, for a conversation or a structured output. Otherwise `content` is None.
+    content: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
     def finished(self) -> bool:
         return self.finish_reason is not None
+
+    def as_message(self) -> dict[str, Any]:
+        """Returns a whole reply in OpenAI's form, which can be appended to the conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text if self.content is None else self.content}
+        if self.reasoning:  # Clients and templates use either name.
+            message |= {"reasoning": self.reasoning, "reasoning_content": self.reasoning}
+        if self.tool_calls:
+            message["content"] = self.content or None
+            message["tool_calls"] = [
+                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+                for call in self.tool_calls
+            ]
+        return message
 
 
 @dataclass

@@ -43,6 +43,6 @@ def _prepare(frontend: "Frontend", request: Request) -> "Generation | str":
         if request.messages is None:
             return frontend.prepare(request.prompt, request.params)
         request.check_template_uses_tools(frontend.tokenizer)
-        return frontend.prepare_chat(request.messages, request.params, request.template_options)
+        return frontend.prepare_chat(request.messages, request.params, request.template_options, request.tool_use)
     except ValueError as error:
         return str(error)

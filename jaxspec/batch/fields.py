@@ -11,6 +11,9 @@ from jaxspec.sampling_params import SamplingParams
 PROMPT_FIELDS = ("prompt", "messages", "prompt_token_ids")
 SAMPLING_FIELDS = tuple(option.name for option in dataclasses.fields(SamplingParams))
 OPTION_FIELDS = (*SAMPLING_FIELDS, "max_completion_tokens", "chat_template_kwargs")
+GUIDED_FIELDS = ("guided_json", "guided_regex", "guided_choice")  # vLLM's older names.
+STRUCTURE_FIELDS = ("structured_outputs", "response_format", *GUIDED_FIELDS)
+TOOL_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
 INTEGER_FIELDS = (
     *("n", "top_k", "seed", "min_tokens", "max_tokens", "max_completion_tokens"),
     *("logprobs", "prompt_logprobs"),
@@ -31,9 +34,7 @@ UNSUPPORTED_OPTIONS: dict[str, tuple[Any, ...]] = {
     "function_call": ("none", "auto"),
     "functions": (),
     "reasoning_effort": (),
-    "response_format": ({"type": "text"},),
     "suffix": (),
-    "tool_choice": ("none", "auto"),
     "top_logprobs": (0,),
     "web_search_options": (),
     # vLLM's requests and prompts.
@@ -42,10 +43,8 @@ UNSUPPORTED_OPTIONS: dict[str, tuple[Any, ...]] = {
     "chat_template": (),
     "continue_final_message": (False,),
     "extra_body": (),
-    "guided_choice": (),
     "guided_grammar": (),
-    "guided_json": (),
-    "guided_regex": (),
+    "guided_whitespace_pattern": (),
     "lora_request": (),
     "multi_modal_data": (),
     "prompt_embeds": (),
@@ -64,8 +63,7 @@ UNSUPPORTED_OPTIONS: dict[str, tuple[Any, ...]] = {
     "stop_sequences": (),
     "typical_p": (1,),
 }
-# For these two, an empty object means "any JSON" and "search with the default settings".
-_ON_WHEN_EMPTY = ("guided_json", "web_search_options")
+_ON_WHEN_EMPTY = ("web_search_options",)  # An empty object means "search with the default settings".
 # These names are also common for columns of data. A string is no valid value for any of them but `suffix`.
 DATA_WHEN_TEXT = ("documents", "echo", "functions", "suffix", "tools")
 

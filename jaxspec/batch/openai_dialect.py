@@ -16,15 +16,14 @@ ROW_FIELDS = ("custom_id", "method", "url", "body")
 # These fields cannot change a result at any value, so they are accepted and ignored.
 _WITHOUT_EFFECT = {
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier", "stream_options"),
-    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention", "parallel_tool_calls"),
-    *("cache_salt", "priority", "request_id"),
+    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    *("cache_salt", "priority", "request_id", "guided_decoding_backend"),
 }
 # In a plain row, most of the added names could be the user's own data. In a request's body they are always options.
 _UNSUPPORTED = UNSUPPORTED_OPTIONS | {
     "documents": (),
     "modalities": (["text"],),
     "stream": (False,),
-    "tools": (),  # OpenAI's format expects parsed `tool_calls` in the answer, and jaxspec returns only text.
     "verbosity": ("medium",),
 }
 
@@ -57,6 +56,8 @@ class OpenAIDialect:
             raise ValueError("OpenAI's output format has no place for prompt_logprobs")
         if (needed := "messages" if url == CHAT_URL else "prompt") not in fields:
             raise ValueError(f"the body of a request to {url} must have {needed}")
+        if fields.get("tools"):  # Making the default explicit fails the row if the model's calls cannot be read.
+            fields["tool_choice"] = fields.get("tool_choice") or "auto"
         if url == CHAT_URL:  # As in OpenAI's API, only the model's context limits a chat answer by default.
             return self.defaults.request(fields, row.number, max_tokens=None)
         return self.defaults.request(fields, row.number)
@@ -68,7 +69,7 @@ class OpenAIDialect:
             {
                 "index": sample.index,
                 **(_chat_content(sample, alternatives, token_bytes) if is_chat else _text_content(sample)),
-                "finish_reason": sample.finish_reason,
+                "finish_reason": _finish_reason(sample, row.fields["body"].get("tool_choice")),
                 "stop_reason": sample.stop_reason,
             }
             for sample in output.outputs
@@ -97,6 +98,12 @@ def _num_alternatives(logprobs: Any, top_logprobs: Any) -> int | None:
     return None
 
 
+def _finish_reason(sample: CompletionOutput, tool_choice: Any) -> str | None:
+    """As in OpenAI's API, a reply ends with "stop" if the request named the tool to call."""
+    has_chosen_calls = sample.tool_calls and sample.finish_reason == "stop" and not isinstance(tool_choice, dict)
+    return "tool_calls" if has_chosen_calls else sample.finish_reason
+
+
 def _record(row: Row, status_code: int, body: Record | None, error: Record | None) -> Record:
     record = {
         "id": f"batch_req_{row.number}",
@@ -111,7 +118,7 @@ def _chat_content(sample: CompletionOutput, alternatives: int, token_bytes: Toke
     def entry(token_id: int, token: Logprob) -> Record:
         return {"token": token.decoded_token or "", "logprob": token.logprob, "bytes": list(token_bytes(token_id))}
 
-    content: Record = {"message": {"role": "assistant", "content": sample.text}, "logprobs": None}
+    content: Record = {"message": sample.as_message(), "logprobs": None}
     if sample.logprobs is not None:
         tokens = []
         for token_id, candidates in zip(sample.token_ids, sample.logprobs, strict=True):

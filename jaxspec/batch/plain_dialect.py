@@ -7,6 +7,8 @@ from jaxspec.batch.fields import (
     DATA_WHEN_TEXT,
     OPTION_FIELDS,
     PROMPT_FIELDS,
+    STRUCTURE_FIELDS,
+    TOOL_FIELDS,
     UNSUPPORTED_OPTIONS,
     check_options_are_off,
 )
@@ -14,6 +16,7 @@ from jaxspec.batch.request import Defaults, Record, Request, TokenBytes, copied_
 from jaxspec.batch.source import Row
 from jaxspec.outputs import CompletionOutput, RequestOutput
 
+_READ_FIELDS = {*OPTION_FIELDS, *STRUCTURE_FIELDS, *TOOL_FIELDS}
 _RESULT_FIELDS = {"line", "text", "finish_reason", "usage", "error", "choices", "token_ids"}
 
 
@@ -33,7 +36,7 @@ class PlainDialect:
         data = {name for name in DATA_WHEN_TEXT if isinstance(row.fields.get(name), str)}
         others = {name: value for name, value in row.fields.items() if name not in prompts and name not in data}
         check_options_are_off(others, UNSUPPORTED_OPTIONS)
-        options = {name: value for name, value in others.items() if name in OPTION_FIELDS or name == "tools"}
+        options = {name: value for name, value in others.items() if name in _READ_FIELDS}
         if self.column:
             prompts = {"prompt": prompts[self.column]}
         return self.defaults.request(options | prompts, row.number)
@@ -58,12 +61,16 @@ class PlainDialect:
         given_id = row.fields.get("id")
         # An unreadable row gets no default id. It may have had its own, and its number may be another row's id.
         row_id = row.number if given_id is None and not row.error else given_id
-        others = copied_fields(row, used={"id", *OPTION_FIELDS, *self._prompt_fields}, reserved=_RESULT_FIELDS)
+        others = copied_fields(
+            row, used={"id", *OPTION_FIELDS, *self._prompt_fields}, reserved={*_RESULT_FIELDS, *result}
+        )
         return {"id": row_id, **result, **others}
 
 
 def _choice(sample: CompletionOutput) -> Record:
     choice: Record = {"text": sample.text, "finish_reason": sample.finish_reason}
+    if sample.tool_calls or sample.content not in (None, sample.text):
+        choice["parsed_reply"] = sample.as_message()
     # If there is no text, as when `detokenize` is off, the token ids are the only result.
     if sample.logprobs is not None or not sample.text:
         choice["token_ids"] = sample.token_ids

@@ -25,7 +25,10 @@ from jaxspec.sampling_params import SamplingParams
 __all__ = ["Predictor"]
 
 _ADDED_COLUMNS = ("text", "finish_reason", "error", "result")
-_RESULT_FIELDS = ("text", "finish_reason", "usage", "error", "choices", "token_ids", "logprobs", "prompt_logprobs")
+_RESULT_FIELDS = (
+    *("text", "finish_reason", "parsed_reply", "usage", "error"),
+    *("choices", "token_ids", "logprobs", "prompt_logprobs"),
+)
 
 
 class Predictor:

@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any, Protocol
 from jaxspec import checks
 from jaxspec.batch.fields import SAMPLING_FIELDS
 from jaxspec.batch.source import Row
+from jaxspec.batch.structured_fields import with_structured_outputs
 from jaxspec.outputs import RequestOutput
+from jaxspec.replies.tools import ToolUse, read_tool_use
 from jaxspec.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -26,6 +28,7 @@ class Request:
     messages: list[Any] | None
     template_options: dict[str, Any]
     params: SamplingParams
+    tool_use: ToolUse | None = None
 
     def check_template_uses_tools(self, tokenizer: "Tokenizer") -> None:
         """Raises ValueError if the request has tools and the chat template leaves them out of the prompt."""
@@ -72,6 +75,11 @@ class Defaults:
         if isinstance(text, list):
             text, ids = _read_prompt_list(text)
         template_options = _template_options(options.pop("chat_template_kwargs", {}), options.pop("tools", None))
+        tool_use = read_tool_use(
+            template_options.get("tools"),
+            options.pop("tool_choice", None) or None,
+            options.pop("parallel_tool_calls", None),
+        )
         if template_options and messages is None and (ids is not None or not self.chat):
             name = "tools" if "tools" in template_options else "chat_template_kwargs"
             raise ValueError(f"only a chat template can use {name}; give the row messages, or a prompt with --chat")
@@ -86,11 +94,11 @@ class Defaults:
         if messages is not None:
             if not (isinstance(messages, list) and messages and all(isinstance(turn, dict) for turn in messages)):
                 checks.refuse("messages", "a list of one or more objects with role and content", messages)
-            return Request(None, messages, template_options, params)
+            return Request(None, messages, template_options, params, tool_use)
         if not checks.text("prompt", text).strip():
             raise ValueError("the prompt is empty")
         if self.chat:
-            return Request(None, [{"role": "user", "content": text}], template_options, params)
+            return Request(None, [{"role": "user", "content": text}], template_options, params, tool_use)
         return Request(text, None, {}, params)
 
 
@@ -115,7 +123,7 @@ def _template_options(variables: Any, tools: Any) -> dict[str, Any]:
 
 def _sampling_options(options: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the options as `SamplingParams` takes them, translating those that are in OpenAI's form."""
-    options = dict(options)
+    options = with_structured_outputs(options)
     if "max_completion_tokens" in options:
         options["max_tokens"] = checks.integer("max_completion_tokens", options.pop("max_completion_tokens"), 1)
     if options.get("logprobs") is False:

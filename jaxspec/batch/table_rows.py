@@ -9,14 +9,24 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO, TextIO
 
-from jaxspec.batch.fields import INTEGER_FIELDS, OPTION_FIELDS, PROMPT_FIELDS, UNSUPPORTED_OPTIONS
+from jaxspec.batch.fields import (
+    INTEGER_FIELDS,
+    OPTION_FIELDS,
+    PROMPT_FIELDS,
+    STRUCTURE_FIELDS,
+    TOOL_FIELDS,
+    UNSUPPORTED_OPTIONS,
+)
 from jaxspec.batch.json_rows import parse_json
 from jaxspec.batch.source import MAX_ROW_CHARACTERS, UNDECODABLE, Row, text_problem
 
 HEADER_WITHIN_LINES = 20
 DELIMITERS = ",\t;|"
 NO_DELIMITER = "\udcfe"  # Valid text never holds this lone surrogate, so it splits nothing.
-_PARSED_FIELDS = {"messages", "prompt_token_ids", "tools", *OPTION_FIELDS, *UNSUPPORTED_OPTIONS} - {"prediction"}
+_PARSED_FIELDS = {*PROMPT_FIELDS, *OPTION_FIELDS, *STRUCTURE_FIELDS, *TOOL_FIELDS, *UNSUPPORTED_OPTIONS} - {
+    "prompt",
+    "prediction",
+}
 
 # The limit is above the row limit, so that a long cell fails only its own row. It is still finite, so that an unclosed
 # quote cannot fill the memory.
@@ -107,7 +117,7 @@ def _csv_row(line: int, names: list[str], cells: list[str], column: str | None) 
 
 def _parse_cell(name: str, cell: str) -> Any:
     """Returns the cell as a JSON value. If it is not one, it stays text, and the field's own check reports it."""
-    if name == "stop" and not re.match(r'\s*\[\s*["\]]', cell):
+    if name == "guided_regex" or (name == "stop" and not re.match(r'\s*\[\s*["\]]', cell)):
         return cell or None
     text = cell.strip()
     if text.lower() in ("", "true", "false"):

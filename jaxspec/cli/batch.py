@@ -7,7 +7,7 @@ import typer
 from typer import Option
 
 from jaxspec.batch.formats import Format
-from jaxspec.cli.options import with_engine_options
+from jaxspec.cli.options import JsonSchemaFile, read_schema_file, with_engine_options
 from jaxspec.config import EngineConfig
 
 SOME_ROWS_FAILED = 1
@@ -54,6 +54,7 @@ def batch(
     ignore_eos: Annotated[
         bool, Option("--ignore-eos", help="Go on past the end token.", rich_help_panel=SAMPLING)
     ] = False,
+    json_schema: JsonSchemaFile = None,
     engine: EngineConfig,
 ) -> None:
     """Generate for every row of a file. Run the same command again to resume.
@@ -74,6 +75,7 @@ def batch(
         "frequency_penalty": frequency_penalty,
         "stop": stop,
         "ignore_eos": ignore_eos,
+        "structured_outputs": read_schema_file(json_schema),
     }
     job = Job(
         input=input_file,

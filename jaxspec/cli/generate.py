@@ -8,7 +8,7 @@ from typing import Annotated
 from rich.console import Console
 from typer import Argument, Option
 
-from jaxspec.cli.options import with_engine_options
+from jaxspec.cli.options import JsonSchemaFile, read_schema_file, with_engine_options
 from jaxspec.config import EngineConfig
 from jaxspec.sampling_params import SamplingParams
 from jaxspec.text.terminal import printable
@@ -23,10 +23,12 @@ def generate(
     top_p: Annotated[float, Option(help="Keep this much of the probability.")] = 1.0,
     top_k: Annotated[int, Option(help="Keep this many tokens; 0 keeps all.")] = 0,
     raw: Annotated[bool, Option("--raw", help="Continue the text, without the chat template.")] = False,
+    json_schema: JsonSchemaFile = None,
     engine: EngineConfig,
 ) -> None:
     """Stream the answer to one prompt, with the n-gram drafter unless another is named."""
     params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k)
+    params.structured_outputs = read_schema_file(json_schema)
     prompt = sys.stdin.read() if prompt == "-" else prompt
     if not prompt:
         raise ValueError("the prompt is empty")

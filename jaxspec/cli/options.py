@@ -4,13 +4,16 @@ import functools
 import inspect
 import json
 from collections.abc import Callable
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from jaxspec import checks
 from jaxspec.config import EngineConfig
+from jaxspec.structured_outputs import StructuredOutputsParams, schema_text
 
+MAX_SCHEMA_BYTES = 1 << 24
 _NO_EFFECT = "Accepted as in vLLM, but has no effect."
 ENGINE_FLAGS: dict[str, tuple[type, str]] = {
     "drafter": (str, "'ngram', 'none', or a drafter's hub id or folder."),
@@ -38,6 +41,25 @@ ENGINE_FLAGS: dict[str, tuple[type, str]] = {
     "quantization": (str, "'fp8' stores the projections' weights in 8 bits."),
     "batch_invariant": (bool, "Give bitwise equal results in any batch, on a Hopper GPU."),
 }
+
+
+JsonSchemaFile = Annotated[
+    Path | None, typer.Option("--json-schema", metavar="FILE", help="Answer in JSON that is valid under this schema.")
+]
+
+
+def read_schema_file(path: Path | None) -> StructuredOutputsParams | None:
+    if path is None:
+        return None
+    with path.open("rb") as file:
+        source = file.read(MAX_SCHEMA_BYTES + 1)
+    if len(source) > MAX_SCHEMA_BYTES:
+        raise ValueError(f"--json-schema names a file of more than {MAX_SCHEMA_BYTES:,} bytes")
+    try:
+        schema = json.loads(source)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"--json-schema names {path}, which is not valid JSON: {error}") from None
+    return StructuredOutputsParams(json=schema_text("the file of --json-schema", schema))
 
 
 def with_engine_options(*, default_model: str | None, default_drafter: str = "none") -> Callable[[Callable], Callable]:

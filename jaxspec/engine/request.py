@@ -25,6 +25,16 @@ class Update:
     finish_reason: FinishReason | None
     stop_reason: int | str | None
 
+    @property
+    def ends_on_stop_string(self) -> bool:
+        return self.finish_reason == "stop" and isinstance(self.stop_reason, str)
+
+    @property
+    def shown_ids(self) -> list[int]:
+        """The tokens that the text is decoded from."""
+        ends_on_stop_id = self.finish_reason == "stop" and not self.ends_on_stop_string
+        return self.token_ids[:-1] if self.request.hides_stop_id(ends_on_stop_id) else self.token_ids
+
 
 # Receives the updates of some requests, or the error that ended all of them. It runs on the engine's thread, so it
 # must neither block nor raise.

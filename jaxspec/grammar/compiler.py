@@ -91,10 +91,11 @@ class _Builder:
             case Either(options):
                 for option in options:
                     self.add(source, target, option)
-            case Repeat(part):
-                nfa.skip(source, loop := nfa.state())
-                self.add(loop, loop, part)
-                nfa.skip(loop, target)
+            case Repeat(part, separator):
+                nfa.skip(source, before := nfa.state())
+                self.add(before, after := nfa.state(), part)
+                self.add(after, before, separator)
+                nfa.skip(after, target)
 
 
 def _cached_size(result: Grammar | str) -> int:

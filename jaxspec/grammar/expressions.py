@@ -59,9 +59,10 @@ class Either:
 
 @dataclass(frozen=True)
 class Repeat:
-    """The part any number of times, or not at all."""
+    """The part once or more, with the separator in between."""
 
     part: "Expression"
+    separator: "Expression" = Text("")
 
 
 Expression = Text | Choice | Marker | Regex | Json | FreeText | Concat | Either | Repeat

@@ -5,14 +5,14 @@ with byte fallback, one invalid byte makes the tokenizer replace the valid chara
 """
 
 import codecs
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from itertools import islice
 
 from jaxspec.text.tokenizer import Tokenizer
 
 
 def decode_completion(
-    tokenizer: Tokenizer, prompt_ids: Sequence[int], output_ids: Iterable[int], *, skip_special_tokens: bool
+    tokenizer: Tokenizer, prompt_ids: Sequence[int] | None, output_ids: Iterable[int], *, skip_special_tokens: bool
 ) -> str:
     """Returns the text that the output adds to the prompt, including a character whose first bytes end the prompt."""
     return _IncrementalDecoder(tokenizer, prompt_ids, skip_special_tokens).decode(output_ids, final=True)
@@ -24,18 +24,20 @@ class Detokenizer:
     def __init__(
         self,
         tokenizer: Tokenizer,
-        prompt_ids: Sequence[int],
+        prompt_ids: Sequence[int] | None,
         *,
         skip_special_tokens: bool,
         stop: Sequence[str],
         include_stop: bool,
+        never_skipped: Collection[int] = (),
     ) -> None:
-        self._decoder = _IncrementalDecoder(tokenizer, prompt_ids, skip_special_tokens)
+        self._decoder = _IncrementalDecoder(tokenizer, prompt_ids, skip_special_tokens, never_skipped)
         self._include_stop = include_stop
         # A skipped special token adds no text, but a stop string may name it. For matching, each such token is replaced
         # by a placeholder in the text and in the stop strings. It is a surrogate, which valid text never contains.
         skipped = tokenizer.special_tokens if skip_special_tokens else {}
         named = {token: content for string in stop for token, content in skipped.items() if content in string}
+        named = {token: content for token, content in named.items() if token not in never_skipped}
         self._placeholders = {token: chr(0xD800 + i) for i, token in enumerate(named)}
         self._remove_placeholders = dict.fromkeys(map(ord, self._placeholders.values()))
         self._stop_by_pattern: dict[str, str] = {}
@@ -102,19 +104,28 @@ class Detokenizer:
 
 
 class _IncrementalDecoder:
-    """Decodes the tokens after a prompt, and buffers the bytes of a character until it is complete."""
+    """Decodes the tokens after a prompt, and buffers the bytes of a character until it is complete.
 
-    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], skip_special_tokens: bool) -> None:
-        self._tokenizer, self._skip_special_tokens = tokenizer, skip_special_tokens
+    If `prompt_ids` is None, the text is exactly the bytes of the output's tokens, as a grammar reads them.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Sequence[int] | None,
+        skip_special_tokens: bool,
+        never_skipped: Collection[int] = (),
+    ) -> None:
+        self._tokenizer, self._skip_special_tokens, self._never_skipped = tokenizer, skip_special_tokens, never_skipped
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._at_start = True
-        shown = (token for token in reversed(prompt_ids) if tokenizer.appears_in_text(token, skip_special_tokens))
+        self._at_start = prompt_ids is not None
+        shown = (token for token in reversed(prompt_ids or ()) if tokenizer.appears_in_text(token, skip_special_tokens))
         self.decode(reversed(list(islice(shown, 3))))  # An incomplete character has at most 3 bytes.
 
     def decode(self, tokens: Iterable[int], *, final: bool = False) -> str:
         pieces = []
         for token in tokens:
-            if self._tokenizer.appears_in_text(token, self._skip_special_tokens):
+            if self._tokenizer.appears_in_text(token, self._skip_special_tokens and token not in self._never_skipped):
                 pieces.append(self._tokenizer.token_bytes(token, starts_text=self._at_start))
                 self._at_start = False
         return self._utf8.decode(b"".join(pieces), final)

@@ -32,12 +32,19 @@ class Encoding(dict[str, Any]):
 class Tokenizer:
     """Wraps a tokenizer of the `tokenizers` library, called the backend, with a model's settings and templates."""
 
-    def __init__(self, backend: Any, named_tokens: Mapping[str, str], chat_templates: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        backend: Any,
+        named_tokens: Mapping[str, str],
+        chat_templates: Mapping[str, str],
+        response_template: Any = None,
+    ) -> None:
         self._backend, self._named_tokens, self._chat_templates = backend, named_tokens, chat_templates
-        self.has_chat_template = bool(chat_templates)
+        self.has_chat_template, self.response_template = bool(chat_templates), response_template
         self._added_tokens = (
             backend.added_tokens if hasattr(backend, "added_tokens") else backend.get_added_tokens_decoder()
         )
+        self.added_tokens: dict[int, str] = {token: added.content for token, added in self._added_tokens.items()}
         self.special_tokens: dict[int, str] = {
             token: added.content
             for token, added in self._added_tokens.items()
@@ -65,7 +72,8 @@ class Tokenizer:
     def from_folder(cls, folder: Path) -> "Tokenizer":
         settings = files.read_settings(folder)
         backend = files.read_backend(folder, settings)
-        return cls(backend, files.named_tokens(folder, settings), files.read_chat_templates(folder))
+        named_tokens, chat_templates = files.named_tokens(folder, settings), files.read_chat_templates(folder)
+        return cls(backend, named_tokens, chat_templates, settings.get("response_template"))
 
     def __call__(self, text: str | Iterable[str], add_special_tokens: bool = True, **options: Any) -> Encoding:
         """Encodes one text or a list of texts."""

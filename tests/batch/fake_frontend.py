@@ -57,7 +57,7 @@ class FakeFrontend:
         self.prepared.append(FakeGeneration(prompt.encode(), params))
         return self.prepared[-1]
 
-    def prepare_chat(self, messages, params, options):
+    def prepare_chat(self, messages, params, options, tool_use):
         return self.prepare("".join(f"<{turn.get('role')}>{turn.get('content')}" for turn in messages), params)
 
     def run(self, generations):

@@ -1,7 +1,7 @@
 """Turns grammars, and the requests that use them, into the padded arrays that the programs take."""
 
 from collections.abc import Iterator
-from itertools import accumulate, batched
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -32,9 +32,9 @@ def blank_block() -> GrammarBlock:
 
 def admissions(leases: list[Lease], limits: Limits) -> Iterator[GrammarAdmission]:
     """A request without a grammar gets a blank row, which clears what the slot's previous request left."""
-    for group in batched(leases, ADMITTED_ROWS):
+    for first in range(0, len(leases), ADMITTED_ROWS):
         new: Any = blank_admission(limits)
-        for row, lease in enumerate(group):
+        for row, lease in enumerate(leases[first : first + ADMITTED_ROWS]):
             new.slots[row], request = lease.slot, lease.request
             if (grammar := request.grammar) is not None:
                 sizes = [array.size for array in grammar.arrays[:-1]]

@@ -110,7 +110,9 @@ class Programs:
         replicated = None if config.mesh is None else NamedSharding(config.mesh, REPLICATED)
         pool: Any = jax.ShapeDtypeStruct([NUM_BLOCKS * BLOCK_WORDS], "int32")
         grammars = Grammars(pool, *grammar_plans.blank_rows(limits.num_slots))
-        self.grammar_specs = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=replicated), grammars)
+        self.grammar_specs = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=replicated), grammars
+        )
         self._steps = jit_steps()
         self.compiled: dict[Shape, jax.stages.Compiled] = {}
         self.compile_seconds = 0.0

@@ -1,0 +1,99 @@
+"""Describes the replies that a request permits, as an expression for the grammar compiler."""
+
+import json
+import re
+from collections.abc import Collection
+
+from jaxspec.grammar.expressions import Concat, Either, Expression, FreeText, Json, Marker, Regex, Repeat, Text
+from jaxspec.replies.delimiters import Delimiter, Gap
+from jaxspec.replies.parser import ReplyFormat
+from jaxspec.replies.template import CallFormat
+from jaxspec.replies.tools import Tool, ToolUse
+from jaxspec.structured_outputs import schema_text
+
+_WHITESPACE = Regex("[ \n]{0,2}")  # It is bounded, so that a model cannot pad until `max_tokens`.
+_NOTHING = Text("")
+_NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+
+
+class AllowedReplies:
+    def __init__(self, form: ReplyFormat, special_tokens: Collection[str]) -> None:
+        self._form, self._special_tokens = form, special_tokens
+
+    def expression(self, answer: Expression | None, use: ToolUse | None) -> Expression:
+        """`answer` describes the content. At least one of the two arguments restricts the reply."""
+        form = self._form
+        body = answer if use is None or form.calls is None else self._answer_or_calls(answer, use, form.calls)
+        assert body is not None
+        if form.reasoning is None:
+            return body
+        close = form.reasoning.close
+        reasoning = Concat((FreeText(_first_texts(close)), self._written(close), _WHITESPACE))
+        if not form.starts_in_reasoning:
+            reasoning = Either((Concat((self._written(form.reasoning.open), reasoning)), _NOTHING))
+        return Concat((reasoning, body))
+
+    def _answer_or_calls(self, answer: Expression | None, use: ToolUse, form: CallFormat) -> Expression:
+        calls = self._calls(use, form)
+        if use.is_required:
+            return calls
+        if answer is not None:
+            return Either((answer, calls))
+        if self._form.calls_follow_content:
+            return Concat((FreeText(_first_texts(form.open)), Either((calls, _NOTHING))))
+        # Nothing marks a call but its first character, so other text must start differently.
+        return Either((calls, Concat((Regex(r"[^\s{]"), FreeText()))))
+
+    def _calls(self, use: ToolUse, form: CallFormat) -> Expression:
+        if form.argument_tag is not None:
+            raise ValueError("tool calls cannot be enforced for this model, whose arguments are tags and not JSON")
+        close = self._written(form.close) if form.close else _NOTHING
+        tools = [(tool.name, arguments_of(tool, use)) for tool in use.tools.values()]
+        call: Expression
+        if form.name_group is not None:
+            call = Either(tuple(Concat((self._written(form.open, name), arguments)) for name, arguments in tools))
+        else:
+            call = Either(tuple(_call_object(form, name, arguments) for name, arguments in tools))
+            if form.is_list:
+                call = Concat((Text("["), Repeat(call, Regex(", ?")) if use.allows_many else call, Text("]")))
+            call = Concat((self._written(form.open), _WHITESPACE, call))
+        call = Concat((call, _WHITESPACE, close)) if form.close else call
+        return Repeat(call, _WHITESPACE) if use.allows_many and form.repeats else call
+
+    def _written(self, delimiter: Delimiter, tool_name: str = "") -> Expression:
+        if not delimiter.spellings:
+            raise ValueError(f"no grammar can be made from the response template's {delimiter.pattern.pattern!r}")
+        gaps = {Gap.WHITESPACE: _WHITESPACE, Gap.TOOL_NAME: Text(tool_name)}
+        return Either(
+            tuple(
+                Concat(tuple(gaps[piece] if isinstance(piece, Gap) else self._markers(piece) for piece in spelling))
+                for spelling in delimiter.spellings
+            )
+        )
+
+    def _markers(self, text: str) -> Expression:
+        """Splits the text at the special tokens that it holds."""
+        special = sorted((token for token in self._special_tokens if token in text), key=len, reverse=True)
+        pieces = re.split(f"({'|'.join(map(re.escape, special))})", text) if special else [text]
+        return Concat(tuple(Marker(piece) for piece in pieces if piece))
+
+
+def arguments_of(tool: Tool, use: ToolUse) -> Json:
+    """If the model may choose not to call, a tool that is not strict takes any object, as it would without a grammar."""
+    if not (tool.is_strict or use.is_required):
+        return Json('{"type": "object"}')
+    schema = json.loads(schema_text(f"the parameters of the tool {tool.name!r}", tool.parameters or _NO_ARGUMENTS))
+    if schema.setdefault("type", "object") != "object":
+        raise ValueError(f"the parameters of the tool {tool.name!r} must have the type 'object'")
+    return Json(json.dumps(schema))
+
+
+def _call_object(form: CallFormat, name: str, arguments: Json) -> Expression:
+    head = json.dumps({form.name_key: name, form.arguments_key: None}, ensure_ascii=False).removesuffix("null}")
+    return Concat((Text(head), arguments, Text("}")))
+
+
+def _first_texts(delimiter: Delimiter) -> tuple[str, ...]:
+    """The fixed text that each spelling starts with. Free text ends there."""
+    texts = ([piece for piece in spelling if isinstance(piece, str)] for spelling in delimiter.spellings)
+    return tuple(pieces[0] for pieces in texts if pieces)
