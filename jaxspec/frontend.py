@@ -174,7 +174,7 @@ class Frontend:
     def _plan_reply(
         self, chat_prompt: str | None, tokens: list[int], params: SamplingParams, tool_use: ToolUse | None
     ) -> ReplyPlan:
-        answer = params.structured_outputs and expression_of(params.structured_outputs)
+        answer = expression_of(params.structured_outputs) if params.structured_outputs else None
         if chat_prompt is None and answer is None:
             return ReplyPlan()
         if self._replies is None:

@@ -28,7 +28,7 @@ class AllowedReplies:
         if form.reasoning is None:
             return body
         close = form.reasoning.close
-        reasoning = Concat((FreeText(_first_texts(close)), self._written(close), _WHITESPACE))
+        reasoning: Expression = Concat((FreeText(_first_texts(close)), self._written(close), _WHITESPACE))
         if not form.starts_in_reasoning:
             reasoning = Either((Concat((self._written(form.reasoning.open), reasoning)), _NOTHING))
         return Concat((reasoning, body))
@@ -63,7 +63,7 @@ class AllowedReplies:
     def _written(self, delimiter: Delimiter, tool_name: str = "") -> Expression:
         if not delimiter.spellings:
             raise ValueError(f"no grammar can be made from the response template's {delimiter.pattern.pattern!r}")
-        gaps = {Gap.WHITESPACE: _WHITESPACE, Gap.TOOL_NAME: Text(tool_name)}
+        gaps: dict[Gap, Expression] = {Gap.WHITESPACE: _WHITESPACE, Gap.TOOL_NAME: Text(tool_name)}
         return Either(
             tuple(
                 Concat(tuple(gaps[piece] if isinstance(piece, Gap) else self._markers(piece) for piece in spelling))
@@ -79,7 +79,7 @@ class AllowedReplies:
 
 
 def arguments_of(tool: Tool, use: ToolUse) -> Json:
-    """If the model may choose not to call, a tool that is not strict takes any object, as it would without a grammar."""
+    """Unless a call is required, a tool that is not strict takes any object, as it would without a grammar."""
     if not (tool.is_strict or use.is_required):
         return Json('{"type": "object"}')
     schema = json.loads(schema_text(f"the parameters of the tool {tool.name!r}", tool.parameters or _NO_ARGUMENTS))

@@ -1,4 +1,4 @@
-"""Log-probabilities from the target's logits, after the grammar's mask and before penalties, temperature and filters."""
+"""Log-probabilities of the target, after the grammar's mask and before penalties, temperature and filters."""
 
 from typing import NamedTuple
 
