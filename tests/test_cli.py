@@ -119,3 +119,9 @@ def test_bench_throughput_runs_every_workload(tiny_model, tmp_path):
 
 def test_overlapping_kernels_count_once():
     assert union_length([(5, 9), (0, 2), (1, 3), (6, 7)]) == 7
+
+
+def test_generate_keeps_to_a_schema_file(capsys, tiny_model, tmp_path):
+    (schema := tmp_path / "schema.json").write_text('{"enum": ["yes", "no"]}')
+    assert not run("generate", "hi", "--model", tiny_model, "--json-schema", schema)
+    assert json.loads(capsys.readouterr().out) in ("yes", "no")

@@ -58,6 +58,13 @@ def test_compare_drafters(run_example):
     assert ngram[2] == eagle3[2]
 
 
+def test_extract(run_example):
+    *records, speed = run_example("extract", TINY / "target")
+    # This model's context is too short for a whole record. `test_real_models.py` checks those.
+    assert len(records) == 6 and all("full_name" in record for record in records)
+    assert float(speed.split()[0]) > 1
+
+
 def test_seeds(run_example):
     texts = [line.partition(": ")[2] for line in run_example("seeds", TINY / "target")]
     assert texts[:4] == texts[4:]

@@ -1,8 +1,12 @@
 """SmolLM2 in float32, against results recorded with transformers (see `data/README.md`)."""
 
+import ast
 import json
+import runpy
+import sys
 from pathlib import Path
 
+import jsonschema
 import pytest
 
 from jaxspec import LLM, SamplingParams
@@ -91,3 +95,13 @@ def test_the_command_answers_with_no_flags(capsys):
     printed = capsys.readouterr()
     assert printed.out == RECORDS[6]["text"] + "\n"
     assert "tokens per second" in printed.err and "tokens per step" in printed.err
+
+
+@pytest.mark.slow
+def test_the_extraction_example_gives_whole_records_in_few_steps(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["extract.py", SMALL])
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "extract.py"))
+    *records, speed = capsys.readouterr().out.splitlines()
+    assert len(records) == 6 and float(speed.split()[0]) >= 1.5
+    for record in records:
+        jsonschema.validate(ast.literal_eval(record), example["SCHEMA"])

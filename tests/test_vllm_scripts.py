@@ -76,7 +76,7 @@ def three_samples(**options):
         (engine_config, "max_model_len", -1, -2),
         (drafter_config, "parallel_drafting", False, True),
         (drafter_config, "quantization", None, "fp8"),
-        (three_samples, "structured_outputs", None, {"regex": "a"}),
+        (three_samples, "thinking_token_budget", None, 5),
         (three_samples, "bad_words", [], ["a"]),
         (three_samples, "best_of", 3, 4),
     ],

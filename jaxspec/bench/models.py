@@ -37,7 +37,7 @@ class EngineSetup:
                 "rejection_sample_method": "synthetic",
                 "synthetic_acceptance_rates": rates,
             }
-        options = self.options | options | {"load_format": "dummy", "skip_tokenizer_init": True}
+        options = self.options | {"load_format": "dummy", "skip_tokenizer_init": True} | options
         return LLM(folder_of(self.shape), speculative_config=speculative, **options)
 
     def labels(self, llm: LLM) -> Row:

@@ -11,7 +11,7 @@ import typer
 
 from jaxspec import checks
 from jaxspec.config import EngineConfig
-from jaxspec.structured_outputs import StructuredOutputsParams, schema_text
+from jaxspec.structured_outputs import StructuredOutputsParams, expression_of, schema_text
 
 MAX_SCHEMA_BYTES = 1 << 24
 _NO_EFFECT = "Accepted as in vLLM, but has no effect."
@@ -51,6 +51,9 @@ JsonSchemaFile = Annotated[
 def read_schema_file(path: Path | None) -> StructuredOutputsParams | None:
     if path is None:
         return None
+    from jaxspec.grammar.compiler import compile_grammar  # NumPy is slow to import, and `--help` does not need it.
+    from jaxspec.grammar.vocabulary import Vocabulary
+
     with path.open("rb") as file:
         source = file.read(MAX_SCHEMA_BYTES + 1)
     if len(source) > MAX_SCHEMA_BYTES:
@@ -59,7 +62,10 @@ def read_schema_file(path: Path | None) -> StructuredOutputsParams | None:
         schema = json.loads(source)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"--json-schema names {path}, which is not valid JSON: {error}") from None
-    return StructuredOutputsParams(json=schema_text("the file of --json-schema", schema))
+    params = StructuredOutputsParams(json=schema_text("the file of --json-schema", schema))
+    # A schema that cannot be enforced would fail every row, and only after the model has loaded.
+    compile_grammar(expression_of(params), Vocabulary([bytes([byte]) for byte in range(256)], {}))
+    return params
 
 
 def with_engine_options(*, default_model: str | None, default_drafter: str = "none") -> Callable[[Callable], Callable]:

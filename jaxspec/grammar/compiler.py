@@ -3,13 +3,26 @@
 import re
 import reprlib
 import threading
+from functools import partial
 
 import cachetools
 
 from jaxspec.grammar import budget
 from jaxspec.grammar.dfa import determinize
 from jaxspec.grammar.documents import Documents
-from jaxspec.grammar.expressions import Choice, Concat, Either, Expression, FreeText, Json, Marker, Regex, Repeat, Text
+from jaxspec.grammar.expressions import (
+    Braces,
+    Choice,
+    Concat,
+    Either,
+    Expression,
+    FreeText,
+    Json,
+    Marker,
+    Regex,
+    Repeat,
+    Text,
+)
 from jaxspec.grammar.hints import find_hints
 from jaxspec.grammar.languages import ANY_TEXT
 from jaxspec.grammar.nfa import NUM_BYTES, Nfa, symbol_range
@@ -84,6 +97,8 @@ class _Builder:
                 add_language(nfa, source, target, ANY_TEXT - pattern_language(with_marker, anywhere=True))
             case Json():
                 Documents(nfa, expression).add_document(source, target)
+            case Braces(part):
+                nfa.call(source, target, expression, partial(self._add_braces, part))
             case Concat(parts):
                 for part in parts:
                     self.add(source, source := nfa.state(), part)
@@ -96,6 +111,11 @@ class _Builder:
                 self.add(before, after := nfa.state(), part)
                 self.add(after, before, separator)
                 nfa.skip(after, target)
+
+    def _add_braces(self, part: Expression, first: int, last: int) -> None:
+        nfa = self.nfa
+        self.add(nfa.after(first, b"{"), before_closing := nfa.state(), part)
+        nfa.edge(before_closing, 1 << ord("}"), last)
 
 
 def _cached_size(result: Grammar | str) -> int:

@@ -48,6 +48,13 @@ class FreeText:
 
 
 @dataclass(frozen=True)
+class Braces:
+    """The part between `{` and `}`. Unlike those characters as `Text`, it may be an alternative to a JSON object."""
+
+    part: "Expression"
+
+
+@dataclass(frozen=True)
 class Concat:
     parts: tuple["Expression", ...]
 
@@ -65,4 +72,4 @@ class Repeat:
     separator: "Expression" = Text("")
 
 
-Expression = Text | Choice | Marker | Regex | Json | FreeText | Concat | Either | Repeat
+Expression = Text | Choice | Marker | Regex | Json | FreeText | Braces | Concat | Either | Repeat

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Collection
 
-from jaxspec.grammar.expressions import Concat, Either, Expression, FreeText, Json, Marker, Regex, Repeat, Text
+from jaxspec.grammar.expressions import Braces, Concat, Either, Expression, FreeText, Json, Marker, Regex, Repeat, Text
 from jaxspec.replies.delimiters import Delimiter, Gap
 from jaxspec.replies.parser import ReplyFormat
 from jaxspec.replies.template import CallFormat
@@ -39,10 +39,11 @@ class AllowedReplies:
             return calls
         if answer is not None:
             return Either((answer, calls))
-        if self._form.calls_follow_content:
-            return Concat((FreeText(_first_texts(form.open)), Either((calls, _NOTHING))))
-        # Nothing marks a call but its first character, so other text must start differently.
-        return Either((calls, Concat((Regex(r"[^\s{]"), FreeText()))))
+        if not self._form.calls_follow_content:  # Any text that starts as a call does would be read as one.
+            return Either((calls, Regex(rf"(?s)(?!\s|{form.open.pattern.pattern}).*")))
+        # If this text could also open the reasoning, a call in the reasoning would count as a real one.
+        reasoning = _first_texts(self._form.reasoning.open) if self._form.reasoning else ()
+        return Concat((FreeText(_first_texts(form.open) + reasoning), Either((calls, _NOTHING))))
 
     def _calls(self, use: ToolUse, form: CallFormat) -> Expression:
         if form.argument_tag is not None:
@@ -89,8 +90,8 @@ def arguments_of(tool: Tool, use: ToolUse) -> Json:
 
 
 def _call_object(form: CallFormat, name: str, arguments: Json) -> Expression:
-    head = json.dumps({form.name_key: name, form.arguments_key: None}, ensure_ascii=False).removesuffix("null}")
-    return Concat((Text(head), arguments, Text("}")))
+    head = json.dumps({form.name_key: name, form.arguments_key: None}, ensure_ascii=False)[1 : -len("null}")]
+    return Braces(Concat((Text(head), arguments)))
 
 
 def _first_texts(delimiter: Delimiter) -> tuple[str, ...]:

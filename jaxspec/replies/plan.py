@@ -29,7 +29,6 @@ class ReplyPlanner:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
-        self._special_ids = {text: token for token, text in tokenizer.special_tokens.items() if token < vocab_size}
         self._has_warned = False
 
     def plan(self, prompt: str, answer: Expression | None, use: ToolUse | None, *, is_chat: bool) -> ReplyPlan:
@@ -46,7 +45,8 @@ class ReplyPlanner:
 
         if answer is None and (use is None or not use.needs_grammar):
             return ReplyPlan(None, form)
-        return ReplyPlan(self._compile(AllowedReplies(form, self._special_ids).expression(answer, use), use), form)
+        allowed = AllowedReplies(form, self._compiler.vocabulary.special_ids)
+        return ReplyPlan(self._compile(allowed.expression(answer, use), use), form)
 
     def _compile(self, expression: Expression, use: ToolUse | None) -> Grammar:
         try:
@@ -84,15 +84,18 @@ class ReplyPlanner:
 
     @cached_property
     def _compiler(self) -> Compiler:
-        tokenizer = self._tokenizer
-        ids = range(self._vocab_size)
-        tokens = [b"" if token in tokenizer.special_tokens else tokenizer.token_bytes(token) for token in ids]
-        return Compiler(Vocabulary(tokens, self._special_ids))
+        return Compiler(vocabulary_of(self._tokenizer, self._vocab_size))
 
     def _warn_once(self, message: str) -> None:
         if not self._has_warned:
             self._has_warned = True
             logger.warning(message)
+
+
+def vocabulary_of(tokenizer: Tokenizer, size: int) -> Vocabulary:
+    special = {token: text for token, text in tokenizer.special_tokens.items() if token < size}
+    tokens = [b"" if token in special else tokenizer.token_bytes(token) for token in range(size)]
+    return Vocabulary(tokens, {text: token for token, text in special.items()})
 
 
 def _reasoning_format(template: ResponseTemplate, prompt: str, reply_start: int | None) -> ReplyFormat:

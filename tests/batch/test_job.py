@@ -173,7 +173,7 @@ def test_openai_files_are_answered_in_openais_format(batch):
     [
         (openai_row("b", "/v1/embeddings", input="a"), "url must be"),
         (openai_row("b", messages=HELLO, stream=True), "stream must be"),
-        (openai_row("b", messages=HELLO, tools=[{}]), "does not support 'tools'"),
+        (openai_row("b", messages=HELLO, tools=[{}]), "tools[0] must be a function"),
         (openai_row("b", messages=HELLO, cls=1), "does not support 'cls'"),
         (openai_row("b", messages=HELLO, top_logprobs=2), "top_logprobs needs logprobs"),
         (openai_row("b", messages=HELLO, modalities=["audio"]), "does not support 'modalities'"),
@@ -194,11 +194,9 @@ def test_an_unsupported_openai_request_fails_alone(batch, row, cause):
 @pytest.mark.parametrize(
     ("name", "on", "off"),
     [
-        ("guided_json", {"type": "object"}, None),
-        ("guided_json", {}, ""),
-        ("guided_choice", ["yes", "no"], []),
-        ("response_format", {"type": "json_object"}, {"type": "text"}),
-        ("tool_choice", "required", "none"),
+        ("guided_grammar", "root ::= a", ""),
+        ("web_search_options", {}, None),
+        ("function_call", {"name": "tide"}, "none"),
         ("functions", [{"name": "tide"}], []),
         ("best_of", 3, 1),
         ("use_beam_search", True, False),

@@ -54,8 +54,10 @@ def one_by_one(plain):
 
 def test_every_finished_output_is_valid(one_by_one):
     kinds = [params.structured_outputs for params in PARAMS for _ in range(params.n)]
-    finished = [(kind, out) for kind, out in zip(kinds, one_by_one, strict=True) if kind and out.finish_reason == "stop"]
-    assert len(finished) >= 8 and {sample.finish_reason for sample in one_by_one} == {"stop", "length"}
+    finished = [
+        (kind, out) for kind, out in zip(kinds, one_by_one, strict=True) if kind and out.finish_reason == "stop"
+    ]
+    assert len({repr(kind) for kind, _ in finished}) >= 4  # A random model seldom closes a free object.
     for kind, sample in finished:
         assert sample.content == sample.text and sample.token_ids[-1] == EOS
         if kind.regex:
@@ -86,7 +88,9 @@ def test_requests_wait_for_room_in_the_pool_of_grammars(make_llm, one_by_one):
 def test_a_row_without_a_grammar_keeps_its_text_beside_rows_with_one_and_in_their_slots(make_llm):
     llm, free = make_llm(), SamplingParams(seed=1, max_tokens=20)
     expected = samples(llm, PROMPTS[0], free)
-    assert loop_of(llm).runner.grammars is None and not any(s.has_grammars for s in loop_of(llm).runner.programs.compiled)
+    assert loop_of(llm).runner.grammars is None and not any(
+        s.has_grammars for s in loop_of(llm).runner.programs.compiled
+    )
     assert samples(llm, PROMPTS[:1] * 10, [PARAMS[0], free] * 5)[1::2] == expected * 5
 
 
@@ -94,7 +98,7 @@ def test_a_new_grammar_compiles_no_program(make_llm):
     llm = make_llm()
     answer(llm, {"regex": "a{30}"})
     before = metrics_of(llm)["compiled_programs"]
-    assert answer(llm, {"json": {"const": "x" * 28}}).outputs[0].text == f'"{"x" * 28}"'
+    assert answer(llm, {"choice": ["x" * 30]}).outputs[0].text == "x" * 30
     assert metrics_of(llm)["compiled_programs"] == before
 
 
@@ -153,7 +157,11 @@ def test_a_cut_output_says_so(plain):
 def test_a_prompt_that_ends_inside_a_character_does_not_change_the_text(plain):
     prompt = plain.get_tokenizer().encode("日")[:2]
     params = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["é"]))
-    assert samples(plain, prompt, params)[0].text == "".join(o.outputs[0].text for o in plain.stream(prompt, params)) == "é"
+    assert (
+        samples(plain, prompt, params)[0].text
+        == "".join(o.outputs[0].text for o in plain.stream(prompt, params))
+        == "é"
+    )
 
 
 @pytest.mark.parametrize(

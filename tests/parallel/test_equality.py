@@ -63,6 +63,19 @@ def test_the_trained_family(drafter, shards):
         check_equal(shards, FAMILY / "target", drafter and FAMILY / drafter)
 
 
+@slow
+def test_requests_with_grammars():
+    speculative = {"model": FAMILY / "eagle3", "num_speculative_tokens": 3}
+    params = [
+        SamplingParams(seed=1, structured_outputs=kind) for kind in ({"json_object": True}, None, {"regex": "a+b"})
+    ]
+    results = []
+    for shards in (1, 2):
+        with LLM(FAMILY / "target", speculative_config=speculative, tensor_parallel_size=shards, **SIZES) as llm:
+            results.append([(output.outputs, output.metrics) for output in llm.generate(PROMPTS, params)])
+    assert results[0] == results[1]
+
+
 def test_one_request_at_a_time(family):
     """Needs the fewest programs, and so is the quick one."""
     check_equal(4, family / "target", family / "eagle", max_num_seqs=1, max_num_batched_tokens=16, block_size=64)

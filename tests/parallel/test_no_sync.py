@@ -21,6 +21,7 @@ PROGRAMS = {
     "rejection sampling": ("target", {"rejection_sample_method": "standard"}, DECODE),
     "eagle": ("eagle", {}, DECODE),
     "eagle3": ("eagle3", {}, DECODE),
+    "eagle3, with grammars": ("eagle3", {}, DECODE._replace(has_grammars=True)),
     "eagle3, packed": ("eagle3", PACKED, DECODE),
     "dflash, packed": ("dflash", PACKED, DECODE),
     "dspark": ("dspark", {}, DECODE),

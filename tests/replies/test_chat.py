@@ -77,7 +77,7 @@ def test_a_model_reasons_freely_and_then_keeps_to_the_schema(llm):
     ],
 )
 def test_an_enforced_call_is_valid_and_can_join_the_conversation(llm, options):
-    bias = {END_OF_THOUGHT: 9, CALL: 9, EOS: -20} | {token: -9 for token in llm.get_tokenizer().encode(" \n\t")}
+    bias = {END_OF_THOUGHT: 9, CALL: 9, EOS: -20} | dict.fromkeys(llm.get_tokenizer().encode(" \n\t"), -9)
     reply = chat_and_check_stream(llm, params(logit_bias=bias), **options, **THINK)
     (call,) = reply.tool_calls
     jsonschema.validate(json.loads(call.arguments), WEATHER)
@@ -92,14 +92,20 @@ def test_an_enforced_call_is_valid_and_can_join_the_conversation(llm, options):
 def test_a_call_is_text_if_tool_choice_is_none(llm):
     text = '<call>{"name": "time"}'
     for choice in ("none", "auto"):  # A structured answer that begins like a call would be read as one under "auto".
-        forced = params(structured_outputs={"choice": [text]}, logit_bias={CALL: -99, llm.get_tokenizer().encode("t")[0]: -99})
+        forced = params(
+            structured_outputs={"choice": [text]}, logit_bias={CALL: -99, llm.get_tokenizer().encode("t")[0]: -99}
+        )
         reply = chat_and_check_stream(llm, forced, tools=TOOLS, tool_choice=choice)
         assert (reply.content, len(reply.tool_calls)) == ((text, 0) if choice == "none" else ("", 1))
 
 
 @pytest.mark.parametrize("include", [False, True])
 def test_a_stop_string_cuts_the_parts_as_it_cuts_the_text(llm, include):
-    options = {"structured_outputs": {"choice": ["one two three"]}, "stop": " tw", "include_stop_str_in_output": include}
+    options = {
+        "structured_outputs": {"choice": ["one two three"]},
+        "stop": " tw",
+        "include_stop_str_in_output": include,
+    }
     assert chat_and_check_stream(llm, params(**options), **THINK).content == ("one tw" if include else "one")
 
 

@@ -45,7 +45,11 @@ REPLIES = [
         ("", "", [("weather", OSLO), ("time", "{}")]),
     ),
     ("list", '[TOOL_CALLS][{"name": "time"}, {"name": "x"}]', ("", '{"name": "x"}]', [("time", "{}")])),
-    ("named", f"So <call=weather>{OSLO} </call><call=x>{{}}</call>", ("", "So\n<call=x>{}</call>", [("weather", OSLO)])),
+    (
+        "named",
+        f"So <call=weather>{OSLO} </call><call=x>{{}}</call>",
+        ("", "So\n<call=x>{}</call>", [("weather", OSLO)]),
+    ),
     (
         "xml",
         "<call>\n<f=weather><p=city>\n12\n</p><p=days>3</p></call>",

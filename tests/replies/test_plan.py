@@ -81,13 +81,15 @@ def test_a_structured_answer_and_calls_are_alternatives(name):
 
 def test_under_auto_only_strict_tools_are_enforced_and_text_stays_free():
     assert plan_for("tagged", TOOLS, "auto").grammar is None
-    grammar = plan_for("tagged", [STRICT_TOOLS[0], TOOLS[1]], "auto").grammar
+    grammar = planner().plan(CHATML, None, read_tool_use([STRICT_TOOLS[0], TOOLS[1]]), is_chat=True).grammar
 
     def call(name, arguments):
         return f'Let me see.\n<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
     assert allows(grammar, "Any <tool> text {") and allows(grammar, call("weather", '{"city": "Oslo"}'))
     assert allows(grammar, call("time", '{"any": [1]}'))
+    assert allows(grammar, f"<think>{call('other', '?')}</think>{call('time', '{}')}")
+    assert not allows(grammar, f"<think>{call('time', '{}')}")
     assert not allows(grammar, call("weather", '{"city": 1}')) and not allows(grammar, call("other", "{}"))
 
 

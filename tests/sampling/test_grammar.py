@@ -26,7 +26,9 @@ def cursor_at(grammar, positions):
 
 
 def on_host(cursor):
-    rows = zip(cursor.positions.state.ravel().tolist(), cursor.positions.stack.reshape(-1, STACK_SIZE).tolist(), strict=True)
+    rows = zip(
+        cursor.positions.state.ravel().tolist(), cursor.positions.stack.reshape(-1, STACK_SIZE).tolist(), strict=True
+    )
     return [Position(state, tuple(s for s in stack if s != DEAD) if state != DEAD else ()) for state, stack in rows]
 
 
@@ -35,7 +37,9 @@ def allowed_and_next(cursor, tokens):
     return cursor.mask(jnp.zeros((len(tokens), 1, len(TOKENS))))[:, 0] == 0, cursor.after(tokens[:, None])
 
 
-@pytest.mark.parametrize("make", [lambda: for_schema({}), lambda: for_schema(TREE), lambda: compiled(Regex("(ab|日本)+é?"))])
+@pytest.mark.parametrize(
+    "make", [lambda: for_schema({}), lambda: for_schema(TREE), lambda: compiled(Regex("(ab|日本)+é?"))]
+)
 def test_masks_and_moves_equal_the_host_s(make):
     grammar, rng = make(), np.random.default_rng(0)
     outputs = [random_tokens(grammar, rng, most=60) or [] for _ in range(40)]

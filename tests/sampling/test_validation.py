@@ -39,7 +39,7 @@ BAD = {
     "detokenize": [None, 0],
     "bad_words": [["a"]],
     "best_of": [2, np.ones(2)],
-    "structured_outputs": [{"json_object": True}, object()],
+    "structured_outputs": [{"json_object": True, "regex": "a"}, {"json_object": False}, "a", object()],
     "spaces_between_special_tokens": [False],
     "temprature": [0.5],
 }

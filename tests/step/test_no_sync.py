@@ -43,6 +43,10 @@ PROGRAMS = {
     "prefill": ("draft_model", Verifier(), Shape("prefill", 2, 4)),
     "drafter's prefill": ("draft_model", Verifier(), Shape("prefill_drafter", 2, 4)),
 }
+PROGRAMS |= {
+    f"{name}, with grammars": (*PROGRAMS[name][:2], PROGRAMS[name][2]._replace(has_grammars=True))
+    for name in ("ngram", "rejection sampling", "eagle3", "dflash, packed", "prefill")
+}
 
 
 def make_runner(method, verifier, kernels, dtype=jnp.bfloat16):
@@ -131,14 +135,16 @@ def test_the_compiled_step_has_no_temporary_the_size_of_a_pool(dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("has_grammar", [False, True])
 @pytest.mark.parametrize(("drafter", "method", "overlaps"), [("draft", "standard", False), ("eagle3", "coupled", True)])
-def test_a_call_returns_before_its_work_ends(drafter, method, overlaps, monkeypatch):
+def test_a_call_returns_before_its_work_ends(drafter, method, overlaps, has_grammar, monkeypatch):
     """Each program is queued behind a long computation. One that synced could not return before that ends."""
     monkeypatch.setattr(programs, "overlap_is_faster", lambda config, tokens: overlaps)
     speculative = {"model": FAMILY / drafter, "num_speculative_tokens": 3, "rejection_sample_method": method}
     options = {"max_num_seqs": 2}
     every_option = {"top_k": 40, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.1, "logit_bias": {5: 1.0}}
-    params = SamplingParams(max_tokens=100, ignore_eos=True, logprobs=3, prompt_logprobs=3, **every_option)
+    never_ends = {"structured_outputs": {"regex": "[a-z ]{2000}"}} if has_grammar else {"ignore_eos": True}
+    params = SamplingParams(max_tokens=100, logprobs=3, prompt_logprobs=3, **every_option, **never_ends)
     square = jax.random.normal(jax.random.key(0), (16384, 16384), jnp.bfloat16)
     long_work = jax.jit(lambda x: lax.fori_loop(0, 40, lambda _, y: jnp.tanh(y @ x), x))  # too few to fill the queue
 
