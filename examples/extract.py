@@ -33,7 +33,7 @@ with LLM(model, speculative_config={"method": "ngram", "num_speculative_tokens":
 
 for output in outputs:
     reply = output.outputs[0]
-    print(json.loads(reply.content) if reply.finish_reason == "stop" else f"Cut off: {reply.text!r}")
+    print(json.loads(reply.content) if reply.content and reply.finish_reason == "stop" else f"Cut off: {reply.text!r}")
 rounds = [output.metrics.speculative_decoding for output in outputs]
 accepted, steps = sum(each.num_accepted_draft_tokens for each in rounds), sum(each.num_spec_steps for each in rounds)
 print(f"{1 + accepted / steps:.2f} tokens per step")

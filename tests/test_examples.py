@@ -58,7 +58,8 @@ def test_compare_drafters(run_example):
     assert ngram[2] == eagle3[2]
 
 
-def test_extract(run_example):
+def test_extract(run_example, monkeypatch):
+    monkeypatch.setattr(jaxspec, "LLM", functools.partial(jaxspec.LLM, max_model_len=128))
     *records, speed = run_example("extract", TINY / "target")
     # This model's context is too short for a whole record. `test_real_models.py` checks those.
     assert len(records) == 6 and all("full_name" in record for record in records)

@@ -15,7 +15,7 @@ STATE_BITS = 16
 # Arrays on the device have fixed sizes, so a grammar past one of these limits is refused.
 MAX_STATES = 1 << STATE_BITS
 MAX_CLASSES = 4096
-MAX_TABLE_ENTRIES = 1 << 23
+MAX_TABLE_ENTRIES = 1 << 24
 
 # A token that pushes or pops more often than this is not allowed. Shorter tokens spell the same text.
 MAX_PUSHES = MAX_POPS = 4

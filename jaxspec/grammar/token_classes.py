@@ -14,7 +14,7 @@ from jaxspec.grammar.nfa import NUM_BYTES
 from jaxspec.grammar.tables import DEAD, END, MAX_CLASSES, MAX_PUSHES, MAX_STATES, MAX_TABLE_ENTRIES, STATE_BITS
 from jaxspec.grammar.vocabulary import Vocabulary
 
-MAX_EFFECT_ENTRIES = 4 * MAX_TABLE_ENTRIES  # The endings of tokens have more effects than the tokens do.
+MAX_EFFECT_ENTRIES = 2 * MAX_TABLE_ENTRIES  # The endings of tokens have more effects than the tokens do.
 MAX_EFFECTS = 4 * MAX_CLASSES
 MAX_PUSH_LISTS = 1 << 31 - STATE_BITS
 
