@@ -49,7 +49,7 @@ def read_structured_outputs(value: Any) -> StructuredOutputsParams | None:
         return None
     if not isinstance(fields, Mapping) or not all(isinstance(name, str) for name in fields):
         checks.refuse("structured_outputs", "a StructuredOutputsParams, or a dict of its fields", value)
-    return StructuredOutputsParams(**fields)
+    return StructuredOutputsParams(**{name: field for name, field in fields.items() if field is not None})
 
 
 def expression_of(params: StructuredOutputsParams) -> Expression:
@@ -68,10 +68,14 @@ def schema_text(field: str, schema: Any) -> str:
     try:
         parsed = json.loads(schema) if isinstance(schema, str) else schema
         text = json.dumps(parsed, allow_nan=False) if isinstance(parsed, dict) else None
+        json.dumps(parsed, ensure_ascii=False, default=str).encode()  # JSON can escape half a surrogate pair.
     except (ValueError, TypeError, RecursionError) as error:
         raise ValueError(f"{field} is not valid JSON: {error}") from None
     if text is None:
         checks.refuse(field, "a JSON schema: a dict, its JSON text or a pydantic model class", schema)
+    # JSON Schema skips keys that it does not define, so this would allow any JSON.
+    if isinstance(parsed.get("schema"), dict) and parsed.keys() <= {"name", "description", "schema", "strict"}:
+        raise ValueError(f"{field} is OpenAI's wrapper round a schema; pass only the value of its 'schema'")
     _check_length(field, len(text))
     return text
 

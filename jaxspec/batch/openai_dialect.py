@@ -59,8 +59,8 @@ class OpenAIDialect:
         if fields.get("tools"):  # Making the default explicit fails the row if the model's calls cannot be read.
             fields["tool_choice"] = fields.get("tool_choice") or "auto"
         if url == CHAT_URL:  # As in OpenAI's API, only the model's context limits a chat answer by default.
-            return self.defaults.request(fields, row.number, max_tokens=None)
-        return self.defaults.request(fields, row.number)
+            return self.defaults.request(fields, row, max_tokens=None)
+        return self.defaults.request(fields, row)
 
     def success(self, row: Row, output: RequestOutput, token_bytes: TokenBytes) -> Record:
         is_chat = row.fields["url"] == CHAT_URL

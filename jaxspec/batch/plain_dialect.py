@@ -39,7 +39,7 @@ class PlainDialect:
         options = {name: value for name, value in others.items() if name in _READ_FIELDS}
         if self.column:
             prompts = {"prompt": prompts[self.column]}
-        return self.defaults.request(options | prompts, row.number)
+        return self.defaults.request(options | prompts, row)
 
     def success(self, row: Row, output: RequestOutput, token_bytes: TokenBytes) -> Record:
         choices = [_choice(sample) for sample in output.outputs]

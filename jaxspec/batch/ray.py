@@ -54,7 +54,10 @@ class Predictor:
 
     def __call__(self, batch: Any) -> pyarrow.Table:
         table = BlockAccessor.for_block(BlockAccessor.batch_to_block(batch)).to_arrow()
-        tasks = [self._task(Row(index, _to_python(fields))) for index, fields in enumerate(table.to_pylist())]
+        tasks = [
+            self._task(Row(index, _to_python(fields), is_columnar=True))
+            for index, fields in enumerate(table.to_pylist())
+        ]
         by_index: dict[int, Record] = {}
         answer_tasks(self._frontend, self._dialect, tasks, by_index.__setitem__)
         results = [_result(by_index[index]) for index in range(len(tasks))]

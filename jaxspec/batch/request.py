@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 from jaxspec import checks
 from jaxspec.batch.fields import SAMPLING_FIELDS
 from jaxspec.batch.source import Row
-from jaxspec.batch.structured_fields import with_structured_outputs
+from jaxspec.batch.structured_fields import check_schemas_are_text, with_structured_outputs
 from jaxspec.outputs import RequestOutput
 from jaxspec.replies.tools import ToolUse, read_tool_use
 from jaxspec.sampling_params import SamplingParams
@@ -61,9 +61,7 @@ class Defaults:
     seed: int | None = None
     chat: bool = False  # Whether to send a plain prompt through the chat template, as a user's message.
 
-    def request(
-        self, fields: Mapping[str, Any], row_number: int, max_tokens: int | None = DEFAULT_MAX_TOKENS
-    ) -> Request:
+    def request(self, fields: Mapping[str, Any], row: Row, max_tokens: int | None = DEFAULT_MAX_TOKENS) -> Request:
         """Builds the request from a row's prompt and options. A null is the same as a missing field.
 
         `max_tokens` applies if neither the row nor the command line sets a limit.
@@ -80,13 +78,15 @@ class Defaults:
             options.pop("tool_choice", None) or None,
             options.pop("parallel_tool_calls", None),
         )
+        if row.is_columnar:
+            check_schemas_are_text(options, tool_use)
         if template_options and messages is None and (ids is not None or not self.chat):
             name = "tools" if "tools" in template_options else "chat_template_kwargs"
             raise ValueError(f"only a chat template can use {name}; give the row messages, or a prompt with --chat")
 
         params = SamplingParams(**{"max_tokens": max_tokens, **self.sampling, **_sampling_options(options)})
         if params.seed is None and self.seed is not None:
-            params.seed = row_seed(self.seed, row_number)
+            params.seed = row_seed(self.seed, row.number)
 
         if ids is not None:
             ids = checks.token_ids("prompt_token_ids", ids) or checks.refuse("prompt_token_ids", "one or more ids", ids)

@@ -81,6 +81,7 @@ class Row:
     fields: dict[str, Any] = field(default_factory=dict)
     error: str | None = None  # Why the row could not be read.
     number: int = 0  # The position among the rows, from 1. Blank lines and titles are not counted.
+    is_columnar: bool = False  # Whether it comes from Parquet or Ray.
 
 
 def text_problem(text: str) -> str | None:

@@ -5,7 +5,10 @@ from typing import Any
 
 from jaxspec import checks
 from jaxspec.batch.fields import GUIDED_FIELDS, STRUCTURE_FIELDS
+from jaxspec.replies.tools import ToolUse
 from jaxspec.structured_outputs import StructuredOutputsParams, read_structured_outputs, schema_text
+
+_SCHEMA_PATHS = [("guided_json",), ("structured_outputs", "json"), ("response_format", "json_schema", "schema")]
 
 
 def with_structured_outputs(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -17,6 +20,20 @@ def with_structured_outputs(options: Mapping[str, Any]) -> dict[str, Any]:
         raise ValueError(f"{' and '.join(restricting)} exclude each other")
     # A row that asks for plain text sets None, which overrides the command's schema.
     return others | {"structured_outputs": next(iter(restricting.values()), None)} if given else others
+
+
+def check_schemas_are_text(options: Mapping[str, Any], tool_use: ToolUse | None) -> None:
+    """For a row from Parquet or Ray, whose objects have the keys of all rows in the column, in one order."""
+    for path in _SCHEMA_PATHS:
+        value: Any = options
+        for name in path:
+            value = value.get(name) if isinstance(value, Mapping) else None
+        if isinstance(value, Mapping):
+            raise ValueError(f"{'.'.join(path)} must be JSON text here, because a column of objects changes a schema")
+    if tool_use is not None and tool_use.needs_grammar:
+        raise ValueError(
+            "tool calls cannot be enforced here, because a column of objects changes a schema; use JSON Lines"
+        )
 
 
 def _is_blank(name: str, value: Any) -> bool:
@@ -35,8 +52,9 @@ def _read(name: str, value: Any) -> StructuredOutputsParams | None:
     if not isinstance(value, Mapping):
         checks.refuse("response_format", "an object with a type", value)
     kind = checks.choice("response_format.type", value.get("type"), ["text", "json_object", "json_schema"])
-    fields = [field for field in value if value[field] is not None]
-    checks.known_names(f"a response_format of type {kind!r}", fields, ["type", *[kind] * (kind == "json_schema")])
+    given = [field for field in value if value[field] is not None]
+    known = ["type", "json_schema"] if kind == "json_schema" else ["type"]
+    checks.known_names(f"a response_format of type {kind!r}", given, known)
     if kind != "json_schema":
         return StructuredOutputsParams(json_object=True) if kind == "json_object" else None
     described = value.get("json_schema")

@@ -93,7 +93,7 @@ def read_parquet(file: BinaryIO, column: str | None) -> Iterator[Row]:
         for position, values in enumerate((row for batch in batches for row in batch.to_pylist()), start=1):
             fields = dict(zip(names, values.values(), strict=True))
             problem = text_problem("".join(value for value in fields.values() if isinstance(value, str)))
-            yield Row(position, error=problem) if problem else Row(position, fields)
+            yield Row(position, error=problem) if problem else Row(position, fields, is_columnar=True)
     except (pyarrow.ArrowException, OSError, OverflowError, UnicodeError) as error:
         raise ValueError(f"it is not a readable Parquet file: {str(error)!r}") from None
 

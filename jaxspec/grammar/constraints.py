@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from jaxspec.grammar import budget
-from jaxspec.grammar.formats import FORMATS, format_language
+from jaxspec.grammar.formats import FORMATS, MAX_COUNTED_URI, URI_FORMATS, format_language
 from jaxspec.grammar.languages import ANY_TEXT, Language
 from jaxspec.grammar.numerals import Bound, as_written, numerals
 from jaxspec.grammar.schemas import Schema, cases
@@ -83,7 +83,10 @@ class Constraints:
             return Language.of_words(value for value in self.scalars if isinstance(value, str))
         if "string" not in self.types:
             return Language.of_words([])
-        return functools.reduce(operator.and_, self._text_languages, Language.of_lengths(*self.count_range("length")))
+        least, most = self.count_range("length")
+        if most is not None and not self.wide and not URI_FORMATS.isdisjoint(self._values("format")):
+            most = min(most, max(least, MAX_COUNTED_URI))
+        return functools.reduce(operator.and_, self._text_languages, Language.of_lengths(least, most))
 
     @cached_property
     def numerals(self) -> Language:

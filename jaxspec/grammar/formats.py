@@ -41,6 +41,9 @@ def _uuid(version: str = _HEX, variant: str = _HEX) -> str:
 
 _IPV6 = "|".join([_groups(8, 8), *(f"{_groups(before, before)}::{_groups(0, 7 - before)}" for before in range(8))])
 
+# Counting characters multiplies the many states of a URI, and pydantic's `HttpUrl` has a `maxLength` of 2083.
+URI_FORMATS, MAX_COUNTED_URI = frozenset({"uri", "iri", "url", "uri-reference", "iri-reference"}), 160
+
 FORMATS = {
     "date": _DATE,
     "date-time": f"{_DATE}T{_TIME}",
@@ -56,6 +59,7 @@ FORMATS = {
     **dict.fromkeys(("uri", "iri", "url"), _URI),
     **dict.fromkeys(("uri-reference", "iri-reference"), _URI_REFERENCE),
     **dict.fromkeys(("base64", "byte"), "([A-Za-z0-9+/]{4})*([A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?"),
+    "base64url": "([A-Za-z0-9_-]{4})*([A-Za-z0-9_-]{2}==|[A-Za-z0-9_-]{3}=)?",
     # These say what a string is for, and put no limit on its text.
     **dict.fromkeys(("binary", "password", "path", "file-path", "directory-path"), "(?s).*"),
 }

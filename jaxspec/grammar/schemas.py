@@ -18,15 +18,8 @@ Subschema = dict[str, Any] | bool
 
 _UNSUPPORTED = (
     *("not", "if", "contains", "dependencies", "dependentRequired", "dependentSchemas"),
-    *(
-        "unevaluatedItems",
-        "unevaluatedProperties",
-        "$dynamicRef",
-        "$recursiveRef",
-        "extends",
-        "disallow",
-        "divisibleBy",
-    ),
+    *("unevaluatedItems", "unevaluatedProperties", "$dynamicRef", "$recursiveRef"),
+    *("extends", "disallow", "divisibleBy"),
 )
 
 

@@ -67,8 +67,9 @@ class CallReader:
         is_closed = yield from scanner.accept_character("}")
         if has_started or not is_closed or not (name := self._offered_name(members)):
             return has_started
-        # The arguments came before the name, or inside a string. An object with neither must have no other member.
-        arguments = members.get(form.arguments_key, "{}" if len(members) == 1 else "")
+        # The arguments came before the name, or inside a string. A name alone is a call only after a tag.
+        is_name_alone = len(members) == 1 and not form.open.can_be_empty
+        arguments = members.get(form.arguments_key, "{}" if is_name_alone else "")
         arguments = quoted if isinstance(quoted := _parse(arguments), str) else arguments
         if not isinstance(_parse(arguments), dict):
             return False

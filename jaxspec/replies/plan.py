@@ -34,11 +34,11 @@ class ReplyPlanner:
     def plan(self, prompt: str, answer: Expression | None, use: ToolUse | None, *, is_chat: bool) -> ReplyPlan:
         template, start = self._find_reply_start(prompt)
         form = _reasoning_format(template, prompt, len(prompt) if start is None and is_chat else start)
-        if use is not None and isinstance(template.calls, str):
+        if use is not None and template.calls is None:
             if use.is_explicit or use.needs_grammar or answer is not None:
-                raise ValueError(f"tools cannot be used: {template.calls}")
-            self._warn_once(f"tool calls stay in the text: {template.calls}")
-        elif use is not None and not isinstance(template.calls, str):
+                raise ValueError(f"tools cannot be used: {template.why_no_calls}")
+            self._warn_once(f"tool calls stay in the text: {template.why_no_calls}")
+        elif use is not None and template.calls is not None:
             # A structured answer may hold any text in its strings, including the opening of a call.
             follow = answer is None and not template.calls.open.can_be_empty
             form = replace(form, calls=template.calls, tools=use.tools, calls_follow_content=follow)
@@ -72,7 +72,7 @@ class ReplyPlanner:
                 return [read_template(self._tokenizer.response_template)]
             except ValueError as error:
                 self._warn_once(f"replies are not split into parts: {error}")
-                return [replace(read_template(BUILT_IN[0]), reasoning=None, calls=str(error))]
+                return [replace(read_template(BUILT_IN[0]), reasoning=None, calls=None, why_no_calls=str(error))]
         # A model that was trained to reason has a token for the tag. In any other model's reply, the tag is only text.
         added = self._tokenizer.added_tokens.values()
         return [

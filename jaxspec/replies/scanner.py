@@ -11,6 +11,8 @@ import regex
 
 from jaxspec.replies.delimiters import Delimiter
 
+MAX_JSON_DEPTH = 100
+
 T = TypeVar("T")
 Waits = Generator[None, None, T]
 Sink = Callable[[str], object]
@@ -71,13 +73,16 @@ class Scanner:
             self._pass_on(len(self.text), sink)
 
     def read_json(self, sink: Sink) -> Waits[None]:
-        """Passes on one JSON value as it is written. Only its quotes and brackets are checked."""
+        """Passes on one JSON value as it is written. Only its quotes and brackets are checked.
+
+        A value whose brackets the model did not close ends at the next tag, or at a depth that no real one has.
+        """
         depth, in_string, is_escaped = 0, False, False
         while character := (yield from self.peek()):
             if in_string:
                 in_string = is_escaped or character != '"'
                 is_escaped = not is_escaped and character == "\\"
-            elif depth == 0 and character in ",]}":
+            elif (depth == 0 and character in ",]}") or character == "<" or depth > MAX_JSON_DEPTH:
                 return
             else:
                 in_string = character == '"'

@@ -35,7 +35,8 @@ class CallFormat:
 class ResponseTemplate:
     anchor: Delimiter  # A reply starts after its last occurrence in the prompt.
     reasoning: ReasoningFormat | None
-    calls: CallFormat | str  # A string is the reason why this model's calls cannot be read.
+    calls: CallFormat | None
+    why_no_calls: str  # For the error message, if `calls` is None.
 
 
 class _Field(msgspec.Struct, forbid_unknown_fields=True):
@@ -65,18 +66,22 @@ def read_template(given: Any) -> ResponseTemplate:
     try:
         template = msgspec.convert(given, _Template)
         anchor = _delimiter(template.start_anchor, template.start_anchor_pattern) or _missing("start_anchor")
-        reasoning, calls = None, "the model's response template has no tool_calls"
+        reasoning, calls, why_no_calls = None, None, "the model's response template has no tool_calls"
         for name, field in template.fields.items():
             start, end = _delimiter(field.open, field.open_pattern), _delimiter(field.close, field.close_pattern)
             if name in _REASONING_FIELDS and field.content == "text":
                 reasoning = ReasoningFormat(start or _missing(f"{name}.open"), end or _missing(f"{name}.close"))
             elif name == "tool_calls":
-                calls = _call_format(field, start or _missing("tool_calls.open"), end)  # type: ignore[assignment]
+                calls = _call_format(field, start or _missing("tool_calls.open"), end)
+                described = ", ".join([field.content, *field.content_args])
+                why_no_calls = (
+                    f"the model's response_template has tool_calls in a form that is not supported: {described}"
+                )
             elif name != "content" or start is not None or field.content != "text":
                 raise ValueError(f"its field {name!r} is not supported")
     except (ValueError, regex.error, RecursionError) as error:
         raise ValueError(f"the model's response_template cannot be used: {error}") from None
-    return ResponseTemplate(anchor, reasoning, calls)
+    return ResponseTemplate(anchor, reasoning, calls, why_no_calls)
 
 
 def _missing(name: str) -> Any:
@@ -90,7 +95,7 @@ def _delimiter(literals: str | list[str] | None, pattern: str | None) -> Delimit
     return Delimiter.from_literals(*listed) if listed and all(listed) else None
 
 
-def _call_format(field: _Field, start: Delimiter, end: Delimiter | None) -> CallFormat | str:
+def _call_format(field: _Field, start: Delimiter, end: Delimiter | None) -> CallFormat | None:
     """The template's `transform` shows where the name and the arguments come from."""
     function = field.transform.get("function", field.transform) if isinstance(field.transform, dict) else "{content}"
     if function == "{content}":
@@ -109,5 +114,4 @@ def _call_format(field: _Field, start: Delimiter, end: Delimiter | None) -> Call
         tag = Delimiter(str(options["tag_pattern"]))
         if tag.pattern.groupindex.keys() >= {"key", "value"}:
             return CallFormat(start, end, field.repeats, name_group=group, argument_tag=tag)
-    described = " with ".join([repr(field.content), *options][:2])
-    return f"the model's response_template writes tool_calls as {described}, in a form that jaxspec cannot read"
+    return None

@@ -6,6 +6,7 @@ from typing import Any
 
 from jaxspec import checks
 
+_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")  # OpenAI's, Anthropic's and MCP's name.
 _CHOICES = "'none', 'auto', 'required' or {'type': 'function', 'function': {'name': ...}}"
 
 
@@ -30,7 +31,6 @@ class ToolUse:
 
 def read_tool_use(tools: Any, tool_choice: Any = None, parallel_tool_calls: Any = None) -> ToolUse | None:
     """Returns None if the reply is to call no tool."""
-    allows_many = parallel_tool_calls is None or checks.boolean("parallel_tool_calls", parallel_tool_calls)
     named = _function_of(tool_choice).get("name")
     if not isinstance(named, str) and tool_choice not in (None, "none", "auto", "required"):
         checks.refuse("tool_choice", _CHOICES, tool_choice)
@@ -42,7 +42,7 @@ def read_tool_use(tools: Any, tool_choice: Any = None, parallel_tool_calls: Any 
         function = _function_of(given)
         name = function.get("name")
         if isinstance(name, str) and name not in offered:
-            offered[name] = Tool(name, function.get("parameters"), function.get("strict") is True)
+            offered[name] = _read_tool(f"tools[{index}]", name, {**given, **function})
         elif tool_choice is not None:  # Otherwise the entry is left to the chat template, which may know other forms.
             checks.refuse(f"tools[{index}]", "a function with a name of its own", given)
 
@@ -52,8 +52,16 @@ def read_tool_use(tools: Any, tool_choice: Any = None, parallel_tool_calls: Any 
         return ToolUse({named: offered[named]}, is_required=True, allows_many=False, is_explicit=True)
     if tool_choice == "required" and not offered:
         raise ValueError("tool_choice is 'required', but there are no tools")
-    is_required, is_explicit = tool_choice == "required", tool_choice is not None
-    return ToolUse(offered, is_required, allows_many, is_explicit=is_explicit) if offered else None
+    if not offered:
+        return None
+    allows_many = parallel_tool_calls is None or checks.boolean("parallel_tool_calls", parallel_tool_calls)
+    return ToolUse(offered, tool_choice == "required", allows_many, is_explicit=tool_choice is not None)
+
+
+def _read_tool(field: str, name: str, fields: Mapping[str, Any]) -> Tool:
+    parameters = next((fields[key] for key in _SCHEMA_KEYS if fields.get(key) is not None), None)
+    is_strict = fields.get("strict") is not None and checks.boolean(f"{field}.strict", fields["strict"])
+    return Tool(name, parameters, is_strict)
 
 
 def _function_of(given: Any) -> Mapping[str, Any]:

@@ -3,6 +3,7 @@
 import json
 
 import jsonschema
+import pyarrow.parquet
 import pytest
 
 from jaxspec import StructuredOutputsParams as Structured
@@ -50,6 +51,8 @@ def test_every_spelling_reaches_the_model(batch, frontend, is_openai):
         ({"response_format": {"type": "json_object", "schema": WEATHER}}, "'schema'"),
         ({"response_format": {"type": "json_schema", "json_schema": WEATHER}}, "json_schema.schema must be"),
         ({"response_format": NAMED_SCHEMA, "guided_regex": "a"}, "exclude each other"),
+        ({"guided_json": json.dumps({"properties": {"\ud83d": {"not": {}}}})}, "surrogates not allowed"),
+        ({"guided_json": NAMED_SCHEMA["json_schema"]}, "pass only the value of its 'schema'"),
         ({"guided_json": "{"}, "guided_json: json is not valid JSON"),
         ({"structured_outputs": {"grammar": "root ::= a"}}, "grammar"),
         ({"guided_whitespace_pattern": " "}, "does not support 'guided_whitespace_pattern'"),
@@ -57,10 +60,19 @@ def test_every_spelling_reaches_the_model(batch, frontend, is_openai):
     ],
 )
 def test_a_bad_request_fails_alone(batch, is_openai, row, cause):
-    write(batch, is_openai, [row, {"tool_choice": "none"}])
+    write(batch, is_openai, [row, {"tool_choice": "none", "parallel_tool_calls": ""}])
     assert batch.run() == 1
     bad, good = batch.records()
     assert cause in str(bad["error"]) and not good.get("error")
+
+
+def test_a_schema_in_parquet_must_be_text(batch, frontend):
+    rows = [{"response_format": NAMED_SCHEMA}, {"tools": TOOLS[:1], "tool_choice": "required"}, {"guided_json": "{}"}]
+    columns = {name: [row.get(name) for row in rows] for each in rows for name in each}
+    pyarrow.parquet.write_table(pyarrow.table(columns | {"messages": [HELLO] * 3}), batch.input)
+    assert batch.run() == 1
+    assert all("a column of objects changes a schema" in record["error"] for record in batch.records()[:2])
+    assert asked_of(frontend) == [Structured(json={})]
 
 
 def test_a_pattern_in_a_table_stays_text(batch, frontend):

@@ -49,6 +49,7 @@ class Product(pydantic.BaseModel):
         *(Branch, Sum | Product, Colour, set[Colour], dict[Colour, bool], tuple[int, str], list[int] | None),
         *(dict[str, Any], datetime.date, datetime.datetime, datetime.time, datetime.timedelta, uuid.UUID),
         *(pydantic.UUID4, ipaddress.IPv4Address, ipaddress.IPv6Address, pydantic.AnyUrl),
+        *(pydantic.Base64UrlBytes, pydantic.Base64Bytes),
         Annotated[int, pydantic.Field(ge=-15, lt=1000, multiple_of=7)],
         Annotated[str, pydantic.Field(min_length=2, max_length=4, pattern="^[^a]+$")],
     ],
@@ -200,3 +201,9 @@ def test_the_compiler_keeps_grammars_and_refusals_by_their_text():
     for _ in range(2):
         with pytest.raises(ValueError, match="'not' at #"):
             compiler.compile(Json('{"not": {}}'))
+
+
+def test_the_long_limit_of_an_http_url_is_narrowed_instead_of_refused():
+    grammar = for_schema(pydantic.TypeAdapter(pydantic.HttpUrl).json_schema())
+    assert allows(grammar, f'"https://example.com/{"a" * 140}"')
+    assert not allows(grammar, f'"https://example.com/{"a" * 2083}"')

@@ -34,6 +34,12 @@ REPLIES = [
     ("tagged", tagged(r'{"name": "weather", "arguments": "{\"a\": 1}"}'), ("", "", [("weather", '{"a": 1}')])),
     ("tagged", '<tool_call>{"name": "time"} then', ("", "then", [("time", "{}")])),
     ("tagged", '<tool_call>{"name": "weather", "arguments": {"ci', ("", "", [("weather", '{"ci')])),
+    (
+        "tagged",
+        tagged('{"name": "weather", "arguments": {"a": 1 ') + CALL,
+        ("", "", [("weather", '{"a": 1 '), ("weather", OSLO)]),
+    ),
+    unchanged("bare", '{"name": "time"}'),
     ("tagged", f"<tool_call>{CALL}", ("", "<tool_call>", [("weather", OSLO)])),
     ("bare", f'{{"name": "weather", "parameters": {OSLO}}}', ("", "", [("weather", OSLO)])),
     ("bare", '<|python_tag|>{"type": "function", "name": "time", "parameters": {}}', ("", "", [("time", "{}")])),

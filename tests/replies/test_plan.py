@@ -93,6 +93,18 @@ def test_under_auto_only_strict_tools_are_enforced_and_text_stays_free():
     assert not allows(grammar, call("weather", '{"city": 1}')) and not allows(grammar, call("other", "{}"))
 
 
+@pytest.mark.parametrize(
+    "tool",
+    [
+        {"name": "weather", "inputSchema": WEATHER, "strict": True},
+        {"name": "weather", "input_schema": WEATHER, "strict": True},
+        {"type": "function", "function": {"name": "weather", "parameters": WEATHER}, "strict": True},
+    ],
+)
+def test_a_tool_may_be_written_as_other_interfaces_write_it(tool):
+    assert read_tool_use([tool]) == read_tool_use(STRICT_TOOLS[:1])
+
+
 def test_a_strict_tool_cannot_be_called_unchecked_where_calls_have_no_tag():
     grammar = plan_for("bare", STRICT_TOOLS).grammar
     assert allows(grammar, "Text {") and allows(grammar, '{"name": "time", "parameters": {}}')
@@ -136,7 +148,7 @@ def test_a_special_token_that_ends_the_reasoning_cannot_be_spelled():
 @pytest.mark.parametrize(
     ("template", "reason"),
     [
-        (template_with({"open": "[", "content": "python-call-list"}), "'python-call-list'"),
+        (template_with({"open": "[", "content": "python-call-list"}), "python-call-list"),
         (template_with({"open": "[", "content": "json", "content_args": {"unquoted_keys": True}}), "unquoted_keys"),
         (template_with({"open_pattern": "(", "content": "json"}), "missing \\)"),
         (template_with({"content": "json"}), "tool_calls.open"),
@@ -179,6 +191,7 @@ def test_a_pattern_cannot_run_without_end(monkeypatch):
         ((None, "required"), "there are no tools"),
         ((TOOLS * 2, "auto"), r"tools\[2\] must be a function with a name of its own"),
         (([{"type": "web_search"}], "auto"), r"tools\[0\]"),
+        (([{"name": "f", "strict": "true"}],), r"tools\[0\].strict must be"),
         ((TOOLS, None, "no"), "parallel_tool_calls must be"),
         (([{"name": "f", "parameters": {"type": "string"}}], "required"), "tool 'f' must have the type 'object'"),
         (([*TOOLS, {"name": "f", "parameters": {"if": {}, "then": False}}], "required"), "tool 'f'.*'if'"),
