@@ -32,6 +32,9 @@ PARAMS = [
     SamplingParams(structured_outputs=kind, temperature=i % 3 and 1, n=1 + i % 3 // 2, seed=i, max_tokens=None)
     for i, kind in enumerate(KINDS + KINDS[1:] + KINDS[:1])
 ]
+# Without a bias, a random model seldom closes what it has opened. The tokens of ASCII start at "!".
+for params in PARAMS[len(KINDS) :]:
+    params.logit_bias = {ord(character) - ord("!"): 5 for character in '"]}n-'}
 
 
 def samples(llm, prompts=PROMPTS, params=PARAMS):
@@ -57,7 +60,7 @@ def test_every_finished_output_is_valid(one_by_one):
     finished = [
         (kind, out) for kind, out in zip(kinds, one_by_one, strict=True) if kind and out.finish_reason == "stop"
     ]
-    assert len({repr(kind) for kind, _ in finished}) >= 4  # A random model seldom closes a free object.
+    assert len({repr(kind) for kind, _ in finished}) == len(KINDS) - 1
     for kind, sample in finished:
         assert sample.content == sample.text and sample.token_ids[-1] == EOS
         if kind.regex:
