@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib.util
 import os
 from pathlib import Path
@@ -45,6 +46,17 @@ def share_traced_programs():
 
 def pytest_sessionstart():
     share_traced_programs()
+
+
+@pytest.fixture(autouse=True)
+def limit_shared_programs():
+    """A compiled program takes hundreds of memory mappings, and XLA crashes once Linux's 65,530 are used up."""
+    mappings = Path("/proc/self/maps")
+    if mappings.exists() and mappings.read_bytes().count(b"\n") > 35_000:
+        import jax
+
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")
