@@ -50,7 +50,6 @@ class Loop:
         self.counters = Counters()
         self._in_flight: deque[_PendingStep] = deque()
         self._last_result_at = 0.0
-        self._leaves_device_idle = False
         self._sinks: dict[Request, Sink] = {}  # Has an entry for each unfinished request.
 
     @property
@@ -72,11 +71,8 @@ class Loop:
 
     def step(self) -> None:
         """Launches steps until enough are in flight, then waits for the oldest and delivers its results."""
-        most_in_flight = 1 if self._leaves_device_idle else self.policy.steps_in_flight
-        while len(self._in_flight) < most_in_flight and (batch := self.scheduler.schedule()):
+        while len(self._in_flight) < self.policy.steps_in_flight and (batch := self.scheduler.schedule()):
             self._launch(batch)
-        if self._leaves_device_idle:
-            jax.block_until_ready((self.runner.state, self.runner.grammars))
         if self._in_flight:
             self._collect(self._in_flight.popleft())
 
@@ -100,26 +96,25 @@ class Loop:
     def warm_up(self, is_cancelled: Callable[[], bool], with_grammars: bool) -> None:
         self.runner.warm_up(self.shapes(with_grammars), is_cancelled)
 
-    def stop_running_ahead(self, error: BaseException) -> None:
-        """Sends `error` to the open requests. From then on, the device is idle whenever a result is delivered."""
+    def abort_all(self, error: BaseException) -> None:
+        """Sends `error` to the open requests, ends them, and waits for the device."""
         open_requests = list(self._sinks)
         self._fail_open_requests(error)
         self.abort(open_requests)
-        self._discard_pending_steps()
-        self._leaves_device_idle = True
+        self.discard_pending_steps()
 
     def reset_after_error(self, error: BaseException) -> None:
         """Fails every open request and starts from an empty state, because a failed step may have lost the old one."""
         self._fail_open_requests(error)
         old, self.scheduler = self.scheduler, self._new_scheduler()
         self.scheduler.num_preemptions = old.num_preemptions
-        self._discard_pending_steps()
+        self.discard_pending_steps()
         self.runner.reset()
 
     def close(self, error: BaseException) -> None:
         """Sends `error` to the open requests, and frees the device's memory once the device is idle."""
         self._fail_open_requests(error)
-        self._discard_pending_steps()
+        self.discard_pending_steps()
         self.runner.close()
 
     def _launch(self, batch: Prefill | Decode) -> None:
@@ -153,7 +148,7 @@ class Loop:
         for sink in set(sinks.values()):
             sink(error)
 
-    def _discard_pending_steps(self) -> None:
+    def discard_pending_steps(self) -> None:
         """Waits until the device is idle. The arrays of a failed step raise when awaited, which no longer matters."""
         outputs = [pending.output for pending in self._in_flight]
         for array in jax.tree.leaves((outputs, self.runner.state, self.runner.grammars)):

@@ -61,6 +61,8 @@ class Engine:
         # Check after the put: if the flag is still clear, the message is ahead of the one that stops the thread.
         if self._thread.stopping:
             raise ValueError(CLOSED)
+        if self._thread.exiting:
+            self._thread.work_on_callers_thread()
 
 
 class _EngineThread(threading.Thread):
@@ -71,8 +73,8 @@ class _EngineThread(threading.Thread):
         super().__init__(name="jaxspec-engine", daemon=True)
         self.messages: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None stops the thread.
         self.stopping = self.exiting = False
-        # These replace `join`, which in Python 3.12 reports the thread as ended once a Ctrl-C has interrupted it.
-        self._stopped, self._ready_for_exit = threading.Event(), threading.Event()
+        # This replaces `join`, which in Python 3.12 reports the thread as ended once a Ctrl-C has interrupted it.
+        self._stopped = threading.Event()
         self._loop = loop
         self._device = jax.config.jax_default_device  # The setting is thread-local, and the weights were put there.
 
@@ -81,10 +83,10 @@ class _EngineThread(threading.Thread):
             with jax.default_device(self._device):
                 while self._handle_message_or_step():
                     pass
-                self._loop.close(ValueError(CLOSED))
+                end = self._loop.close if self.stopping else self._loop.abort_all
+                end(ValueError(CLOSED))
         finally:
             self._stopped.set()
-            self._ready_for_exit.set()
 
     def stop(self, timeout: float | None = None) -> None:
         self.stopping = True
@@ -93,16 +95,22 @@ class _EngineThread(threading.Thread):
             self._stopped.wait(timeout)
 
     def prepare_for_exit(self) -> None:
-        """Fails the open requests and waits for the device. Exit handlers that run later can still generate."""
-        self.exiting = True
-        self.messages.put(self._end_work)
-        self._ready_for_exit.wait()
+        """Fails the open requests, waits for the device and ends the thread, but leaves the loop usable.
 
-    def _end_work(self) -> None:
-        try:
-            self._loop.stop_running_ahead(ValueError(CLOSED))
-        finally:
-            self._ready_for_exit.set()
+        Python ends a daemon thread wherever it is. That aborts the process if the thread is in JAX's code, which even
+        a garbage collection enters.
+        """
+        self.exiting = True
+        self.messages.put(None)
+        self._stopped.wait()
+        self.join()
+
+    def work_on_callers_thread(self) -> None:
+        """Takes the place of the ended thread, so that exit handlers that run later can still generate."""
+        with jax.default_device(self._device):
+            while self._loop.has_work or not self.messages.empty():
+                self._handle_message_or_step()
+            self._loop.discard_pending_steps()
 
     def _handle_message_or_step(self) -> bool:
         """Returns False when the thread should stop. Messages come first, so aborted requests run no further step."""

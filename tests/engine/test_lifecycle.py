@@ -108,8 +108,12 @@ def test_one_call_reaches_the_scheduler_in_one_message(make_llm):
 @pytest.mark.slow
 def test_a_script_that_ends_with_steps_on_the_device_exits_cleanly():
     code = """
-import atexit, sys
-atexit.register(lambda: print(len(llm.generate(["import os"] * 16, SamplingParams(stop="s", temperature=0)))))
+import atexit, sys, threading
+@atexit.register
+def generate_after_jaxspec_has_prepared_for_exit():
+    print(len(llm.generate(["import os"] * 16, SamplingParams(stop="s", temperature=0))))
+    # An engine thread that is still alive here aborts the process only now and then.
+    assert "jaxspec-engine" not in [thread.name for thread in threading.enumerate()]
 from jaxspec import LLM, SamplingParams
 drafter = {"method": "ngram", "num_speculative_tokens": 32}
 llm = LLM(sys.argv[1], speculative_config=drafter, max_model_len=1024, max_num_seqs=16)
