@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -21,6 +22,9 @@ CLOSED = "this LLM is closed"
 # The garbage collector may run a finaliser in a thread that the engine is waiting for, such as a compiler thread.
 # A finaliser therefore waits only this long for the device's memory to be freed.
 FINALISER_WAIT_SECONDS = 5.0
+# XLA's own threads can still take the GIL just after a step's results are ready, and JAX cannot wait for that. If the
+# interpreter has begun to shut down by then, the process aborts.
+EXIT_GRACE_SECONDS = 0.2
 
 
 class Engine:
@@ -104,6 +108,7 @@ class _EngineThread(threading.Thread):
         self.messages.put(None)
         self._stopped.wait()
         self.join()
+        time.sleep(EXIT_GRACE_SECONDS)
 
     def work_on_callers_thread(self) -> None:
         """Takes the place of the ended thread, so that exit handlers that run later can still generate."""
@@ -111,6 +116,7 @@ class _EngineThread(threading.Thread):
             while self._loop.has_work or not self.messages.empty():
                 self._handle_message_or_step()
             self._loop.discard_pending_steps()
+        time.sleep(EXIT_GRACE_SECONDS)
 
     def _handle_message_or_step(self) -> bool:
         """Returns False when the thread should stop. Messages come first, so aborted requests run no further step."""
