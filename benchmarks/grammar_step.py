@@ -16,10 +16,14 @@ from jaxspec.bench.models import EngineSetup
 
 DEPTH, RATES = 3, (1.0, 1.0, 0.0)  # Every row accepts two drafts, so all rows end in the same step.
 SHORT_STEPS = 4
+END_TOKEN = 100_000  # A grammar needs a token to end with, and the shapes name none.
 RECORD = {"properties": {"name": {"type": "string"}, "count": {"type": "integer"}}, "required": ["name", "count"]}
 CASES: dict[str, dict] = {
     "without grammars": {"ignore_eos": True},
-    "with grammars": {"structured_outputs": {"json": {"type": "array", "items": RECORD, "minItems": 200}}},
+    "with grammars": {
+        "structured_outputs": {"json": {"type": "array", "items": RECORD, "minItems": 200}},
+        "stop_token_ids": [END_TOKEN],
+    },
 }
 
 

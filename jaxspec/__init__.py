@@ -1,19 +1,28 @@
 """Speculative decoding for LLMs in one jitted JAX step."""
 
+import importlib
 from typing import TYPE_CHECKING, Any, TypedDict
 
-from jaxspec.outputs import CompletionOutput, Counter, Logprob, RequestOutput, ToolCall, Vector
-from jaxspec.sampling_params import SamplingParams, StructuredOutputsParams
+from jaxspec.engine_args import AsyncEngineArgs, EngineArgs
+from jaxspec.outputs import CompletionOutput, Counter, Gauge, Histogram, Logprob, RequestOutput, ToolCall, Vector
+from jaxspec.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 
 if TYPE_CHECKING:
+    from jaxspec.async_llm import AsyncLLM
     from jaxspec.llm import LLM
 
 __all__ = [
     "LLM",
+    "AsyncEngineArgs",
+    "AsyncLLM",
     "CompletionOutput",
     "Counter",
+    "EngineArgs",
+    "Gauge",
+    "Histogram",
     "Logprob",
     "RequestOutput",
+    "RequestOutputKind",
     "SamplingParams",
     "StructuredOutputsParams",
     "TokensPrompt",
@@ -27,9 +36,7 @@ class TokensPrompt(TypedDict):
 
 
 def __getattr__(name: str) -> Any:
-    # `LLM` is imported on first use, because it imports JAX, which would add a second to `jaxspec --help`.
-    if name == "LLM":
-        from jaxspec.llm import LLM
-
-        return LLM
+    # These are imported on first use, because they import JAX, which would add a second to `jaxspec --help`.
+    if module := {"LLM": "jaxspec.llm", "AsyncLLM": "jaxspec.async_llm"}.get(name):
+        return getattr(importlib.import_module(module), name)
     raise AttributeError(f"module 'jaxspec' has no attribute {name!r}")

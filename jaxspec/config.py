@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import logging
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,8 +10,12 @@ from typing import Any, Self
 
 from jaxspec import checks, vllm_options
 
+logger = logging.getLogger("jaxspec")
+
 MAX_DEPTH = 32
-METHODS = ("ngram", "draft_model", "eagle", "eagle3", "dflash", "dspark")
+METHODS = ("ngram", "draft_model", "eagle", "eagle3", "dflash", "dspark", "mtp")
+DEFAULT_MAX_IMAGES = 64
+MAX_IMAGE_PIXELS = 8192 * 8192
 DTYPES = {"auto": "auto", "float32": "float32", "float": "float32", "bfloat16": "bfloat16"}
 
 
@@ -39,19 +44,21 @@ class SpeculativeConfig:
             checks.refuse("speculative_config", "a dict or None", options)
         names = [field.name for field in dataclasses.fields(cls)]
         options = checks.supported_options("speculative_config", options, names, vllm_options.SPECULATIVE)
-        if options.get("model") in ("ngram", "[ngram]"):
-            options = options | {"model": None, "method": options.get("method") or "ngram"}
+        if str(options.get("method")).endswith("_mtp"):  # vLLM also takes the method with a family's name before it
+            options["method"] = "mtp"
+        if options.get("model") in ("ngram", "[ngram]", "mtp"):
+            options = options | {"model": None, "method": options.get("method") or options["model"].strip("[]")}
         elif options.get("model") is not None:
             options["model"] = _name_or_path("speculative_config's model", options["model"])
         return cls(**options)
 
     def __post_init__(self) -> None:
-        if self.method == "mtp":
-            raise ValueError("method 'mtp' is not supported: no model with multi-token prediction layers can be loaded")
         if self.method is not None:
             checks.choice("speculative_config's method", self.method, METHODS)
-        if (self.model is None) != (self.method == "ngram"):
-            raise ValueError("speculative_config needs either a drafter's 'model', or method 'ngram' and no model")
+        if self.method != "mtp" and (self.model is None) != (self.method == "ngram"):
+            raise ValueError(
+                "speculative_config needs either a drafter's 'model', or method 'ngram' and no model, or method 'mtp'"
+            )
         if self.revision is not None:
             checks.text("speculative_config's revision", self.revision)
         if self.num_speculative_tokens is not None:
@@ -76,6 +83,8 @@ class SpeculativeConfig:
         for name in ("revision", "rope_theta", "eagle_aux_hidden_state_layer_ids"):
             if self.method == "ngram" and getattr(self, name) is not None:
                 raise ValueError(f"{name} does not apply to method 'ngram'")
+        if self.revision is not None and self.model is None:
+            raise ValueError("speculative_config's revision needs its 'model'")
         self._check_synthetic()
 
     @property
@@ -135,7 +144,16 @@ class EngineConfig:
     async_scheduling: bool = True
     tensor_parallel_size: int = 1
     quantization: str | None = None
+    quantize_activations: bool = False
+    kv_cache_dtype: str = "auto"
     batch_invariant: bool = False
+    logprobs_mode: str = "raw_logprobs"
+    generation_config: str = "auto"
+    override_generation_config: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    language_model_only: bool = False
+    allowed_local_media_path: str = ""
+    limit_mm_per_prompt: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    mm_processor_kwargs: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def from_options(cls, **options: Any) -> Self:
@@ -148,8 +166,13 @@ class EngineConfig:
         given["model"] = _name_or_path("model", given.get("model"))
         if "tokenizer" in given:
             given["tokenizer"] = _name_or_path("tokenizer", given["tokenizer"])
+        if isinstance(folder := given.get("allowed_local_media_path"), str | os.PathLike) and folder:
+            given["allowed_local_media_path"] = os.path.realpath(os.path.expanduser(folder))  # noqa: PTH111
         if "dtype" in given:  # It may be a dtype object, such as jnp.bfloat16 or torch.bfloat16.
             name = getattr(given["dtype"], "__name__", str(given["dtype"])).removeprefix("torch.")
+            if name in ("half", "float16"):
+                logger.warning("there is no float16, so dtype=%r runs in bfloat16, which has the same size", name)
+                name = "bfloat16"
             given["dtype"] = DTYPES.get(name, name)
         if "speculative_config" in given:
             given["speculative_config"] = SpeculativeConfig.from_dict(given["speculative_config"])
@@ -159,6 +182,10 @@ class EngineConfig:
         checks.choice("load_format", self.load_format, ("auto", "safetensors", "dummy"))
         checks.choice("dtype", self.dtype, ("auto", "float32", "bfloat16"))
         checks.choice("kernels", self.kernels, ("auto", "pallas", "xla"))
+        checks.choice("logprobs_mode", self.logprobs_mode, ("raw_logprobs", "processed_logprobs"))
+        checks.choice("generation_config", self.generation_config, ("auto", "vllm"))
+        if not isinstance(self.override_generation_config, Mapping):
+            checks.refuse("override_generation_config", "a dict", self.override_generation_config)
         checks.number("gpu_memory_utilization", self.gpu_memory_utilization, 0, 1, exclude_low=True)
         checks.integer("block_size", self.block_size, 1, 1024)
         for flag in ("skip_tokenizer_init", "enable_prefix_caching", "async_scheduling", "batch_invariant"):
@@ -171,11 +198,36 @@ class EngineConfig:
         if self.revision is not None:
             checks.text("revision", self.revision)
         self._check_shards()
-        if self.quantization is not None:
-            checks.choice("quantization", self.quantization, ("fp8",))
+        self._check_images()
+        self._check_fp8()
         method = self.speculative_config and self.speculative_config.rejection_sample_method
         if self.batch_invariant and method == "standard":
             raise ValueError("batch_invariant=True needs rejection_sample_method 'coupled', not 'standard'")
+
+    @property
+    def max_images(self) -> int:
+        return 0 if self.language_model_only else self.limit_mm_per_prompt.get("image", DEFAULT_MAX_IMAGES)
+
+    def _check_images(self) -> None:
+        checks.boolean("language_model_only", self.language_model_only)
+        folder = checks.text("allowed_local_media_path", self.allowed_local_media_path)
+        if folder and not os.path.isdir(folder):  # noqa: PTH112  # Path.is_dir raises on an overlong name
+            checks.refuse("allowed_local_media_path", "a folder", folder)
+        for name, keys, off_values, least in [
+            ("limit_mm_per_prompt", ["image"], {"video": (0,), "audio": (0,)}, 0),
+            ("mm_processor_kwargs", ["min_pixels", "max_pixels"], {}, 1),
+        ]:
+            if not isinstance(given := getattr(self, name), Mapping):
+                checks.refuse(name, "a dict", given)
+            for key, value in checks.supported_options(name, given, keys, off_values).items():
+                checks.integer(f"{key} in {name}", value, least, MAX_IMAGE_PIXELS)
+
+    def _check_fp8(self) -> None:
+        if self.quantization is not None:
+            checks.choice("quantization", self.quantization, ("fp8",))
+        checks.choice("kv_cache_dtype", self.kv_cache_dtype, ("auto", "fp8", "fp8_e4m3"))
+        if checks.boolean("quantize_activations", self.quantize_activations) and self.batch_invariant:
+            raise ValueError("batch_invariant=True needs quantize_activations=False: only large batches are rounded")
 
     def _check_shards(self) -> None:
         shards = checks.integer("tensor_parallel_size", self.tensor_parallel_size, 1)
@@ -193,6 +245,11 @@ class EngineConfig:
         names = ("model", "tokenizer", "skip_tokenizer_init", "revision", "dtype", "seed", "max_model_len")
         settings = {name: getattr(self, name) for name in names} | {"random_weights": self.load_format == "dummy"}
         settings |= {"quantization": self.quantization, "batch_invariant": self.batch_invariant}
+        for name in ("logprobs_mode", "quantize_activations", "kv_cache_dtype"):
+            if getattr(self, name) != getattr(EngineConfig, name):
+                settings[name] = getattr(self, name)
+        if self.mm_processor_kwargs:
+            settings["mm_processor_kwargs"] = {key: int(value) for key, value in self.mm_processor_kwargs.items()}
         settings["speculative_config"] = None  # With coupled verification, the drafter changes no result.
         speculative = self.speculative_config
         if speculative is not None and speculative.rejection_sample_method != "coupled":

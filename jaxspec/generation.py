@@ -1,13 +1,12 @@
 """Builds the outputs that users see from the engine's updates for one prompt."""
 
-from collections.abc import Callable, Collection, Generator, Iterable
-from itertools import zip_longest
+from collections.abc import Callable, Collection, Generator
 from queue import SimpleQueue
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
-from jaxspec.engine.request import Request, Scores, Update
+from jaxspec.engine.request import Request, Update
 from jaxspec.engine.thread import Engine
-from jaxspec.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, SpeculativeMetrics
+from jaxspec.outputs import CompletionOutput, Logprob, RequestMetrics, RequestOutput, SpeculativeMetrics, sum_metrics
 from jaxspec.replies.parser import Reply, ReplyFormat, ReplyParser
 from jaxspec.replies.reader import ReplyReader
 from jaxspec.text.detokenizer import Detokenizer, decode_completion
@@ -39,6 +38,8 @@ class Generation:
         self._num_cached_tokens = 0
         self._prompt_logprobs: list[dict[int, Logprob] | None] | None = None
         for request in requests:
+            request.prompt_id = requests[0].prompt_id
+            request.token_text = None if tokenizer is None else tokenizer.token_text
             if tokenizer is not None and (request.streams or request.params.stop):
                 request.detokenizer = self._new_detokenizer()
 
@@ -46,15 +47,21 @@ class Generation:
     def all_finished(self) -> bool:
         return self._num_unfinished == 0
 
+    def interactive(self) -> Self:
+        """Marks it as a turn of a conversation, which should not wait for the compiler."""
+        for request in self.requests:
+            request.is_interactive = True
+        return self
+
     def apply(self, update: Update) -> RequestOutput:
         """Records an update, and returns an output that holds only what the update adds."""
         index, prompt_logprobs = self._indices[update.request], None
         if index == 0 and index not in self._latest:
             self._num_cached_tokens = update.num_cached_tokens
             if update.request.wants_prompt_logprobs:
-                prompt_logprobs = self._prompt_logprobs = [None, *self._logprobs(update.prompt_logprobs)]
+                prompt_logprobs = self._prompt_logprobs = [None, *update.prompt_logprobs]
         self._num_unfinished -= update.finish_reason is not None
-        self._speculation = _add_metrics(self._speculation, update.speculation)
+        self._speculation = sum_metrics([self._speculation, update.speculation])
         self._latest[index] = self._completion(index, update)
         return self._request_output([self._latest[index]], prompt_logprobs)
 
@@ -79,7 +86,7 @@ class Generation:
     def _completion(self, index: int, update: Update) -> CompletionOutput:
         logprobs = cumulative = None
         if update.request.params.logprobs is not None:
-            logprobs = self._logprobs(update.logprobs)
+            logprobs = update.logprobs
             earlier = self._latest[index].cumulative_logprob if index in self._latest else None
             chosen = (at[token].logprob for at, token in zip(logprobs, update.token_ids, strict=True))
             cumulative = sum(chosen, earlier or 0.0)
@@ -121,12 +128,6 @@ class Generation:
             return ""
         skip = update.request.params.skip_special_tokens
         return decode_completion(self._tokenizer, self._text_context, update.shown_ids, skip_special_tokens=skip)
-
-    def _logprobs(self, positions: Iterable[Scores]) -> list[dict[int, Logprob]]:
-        def decoded(token: int) -> str | None:
-            return None if self._tokenizer is None else self._tokenizer.token_text(token)
-
-        return [{token: Logprob(*score, decoded(token)) for token, score in scores.items()} for scores in positions]
 
 
 class Stream(Generator[RequestOutput, None, None]):
@@ -170,8 +171,3 @@ class Stream(Generator[RequestOutput, None, None]):
             self._engine.abort(self._generation.requests)
 
     __del__ = close
-
-
-def _add_metrics(first: SpeculativeMetrics, second: SpeculativeMetrics) -> SpeculativeMetrics:
-    pairs = zip_longest(first.acceptance_histogram, second.acceptance_histogram, fillvalue=0)
-    return SpeculativeMetrics(first.num_draft_tokens + second.num_draft_tokens, [sum(pair) for pair in pairs])

@@ -1,21 +1,18 @@
 """The Python interface. A typical vLLM offline script runs after changing its import."""
 
-import functools
 import numbers
 import os
-import threading
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from contextlib import closing
 from typing import Any, Self, cast
 
-from rich.console import Console
-from rich.progress import Progress
-
 from jaxspec import checks, vllm_options
 from jaxspec.config import EngineConfig
-from jaxspec.frontend import Frontend, Prompt
+from jaxspec.engine.metrics import read_metrics
+from jaxspec.engine_args import EngineArgs
+from jaxspec.frontend import Frontend, Prompt, progress_bar
 from jaxspec.generation import Generation
-from jaxspec.outputs import Counter, RequestOutput, Vector
+from jaxspec.outputs import Metric, RequestOutput
 from jaxspec.replies.tools import ToolUse, read_tool_use
 from jaxspec.sampling_params import SamplingParams
 from jaxspec.text.tokenizer import Tokenizer
@@ -34,6 +31,10 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._frontend = Frontend(EngineConfig.from_options(model=model, **options))
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> Self:
+        return cls(**vars(engine_args))
 
     def generate(
         self,
@@ -63,9 +64,8 @@ class LLM:
         template, tool_use = _read_chat_options("chat", options)
         listed = checks.items("messages", messages, "messages or of conversations")
         pairs = _pair_with_params([listed] if listed and isinstance(listed[0], Mapping) else listed, sampling_params)
-        return self._run(
-            [self._frontend.prepare_chat(chat, params, template, tool_use) for chat, params in pairs], use_tqdm
-        )
+        generations = [self._frontend.prepare_chat(chat, params, template, tool_use) for chat, params in pairs]
+        return self._run([generations[0].interactive()] if len(generations) == 1 else generations, use_tqdm)
 
     def stream(
         self, prompt: Prompt | Conversation, sampling_params: SamplingParams | None = None, **chat_options: Any
@@ -77,38 +77,50 @@ class LLM:
         params = SamplingParams() if sampling_params is None else sampling_params
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
             template, tool_use = _read_chat_options("stream", chat_options)
-            return self._frontend.stream(self._frontend.prepare_chat(prompt, params, template, tool_use, streams=True))
-        if given := [name for name, value in chat_options.items() if value is not None]:
+            generation = self._frontend.prepare_chat(prompt, params, template, tool_use, streams=True)
+        elif given := [name for name, value in chat_options.items() if value is not None]:
             raise ValueError(f"stream takes {given[0]!r} only with a conversation, and this is a plain prompt")
-        return self._frontend.stream(self._frontend.prepare(cast(Prompt, prompt), params, streams=True))
+        else:
+            generation = self._frontend.prepare(cast(Prompt, prompt), params, streams=True)
+        return self._frontend.stream(generation.interactive())
 
-    def warmup(self, *, structured_outputs: bool = False) -> None:
-        """Compiles every program now, so that no later call has to. Those for grammars are compiled only if asked."""
-        with_grammars = checks.boolean("structured_outputs", structured_outputs)
-        engine, cancelled = self._frontend.engine, threading.Event()
-        try:
-            engine.call(functools.partial(engine.loop.warm_up, cancelled.is_set, with_grammars)).result()
-        finally:
-            cancelled.set()  # After a Ctrl-C, the engine's thread must not go on compiling for minutes.
+    def warmup(self, *, structured_outputs: bool = False, images: bool = False) -> None:
+        """Compiles every program now, so that no later call has to; those for grammars and images only if asked."""
+        self._frontend.warm_up(
+            structured_outputs=checks.boolean("structured_outputs", structured_outputs),
+            images=checks.boolean("images", images),
+        )
 
-    def get_metrics(self) -> list[Counter | Vector]:
-        """Returns the totals since the engine started, under vLLM's names where vLLM has the same metric."""
-        loop = self._frontend.engine.loop
-        counters, speculation = loop.counters, loop.counters.speculation
-        histogram = speculation.acceptance_histogram
-        by_position = [sum(histogram[position + 1 :]) for position in range(loop.policy.max_depth)]
-        return [
-            Counter("vllm:spec_decode_num_drafts", speculation.num_spec_steps),
-            Counter("vllm:spec_decode_num_draft_tokens", speculation.num_draft_tokens),
-            Counter("vllm:spec_decode_num_accepted_tokens", speculation.num_accepted_draft_tokens),
-            Vector("vllm:spec_decode_num_accepted_tokens_per_pos", by_position),
-            Counter("vllm:prompt_tokens", counters.prompt_tokens),
-            Counter("vllm:generation_tokens", counters.generated_tokens),
-            Counter("vllm:prefix_cache_queries", counters.prompt_tokens if loop.policy.caches_prefixes else 0),
-            Counter("vllm:prefix_cache_hits", counters.cached_tokens),
-            Counter("vllm:num_preemptions", loop.scheduler.num_preemptions),
-            Counter("jaxspec:compiled_programs", len(loop.runner.programs.compiled)),
-        ]
+    def update_weights(self, weights: Any, *, drafter: bool = False) -> None:
+        """Replaces weights by copies of arrays of JAX or NumPy, given under Hugging Face's names. It empties the cache.
+
+        If any name or array is wrong, nothing changes.
+        """
+        self._frontend.control.update_weights(weights, drafter)
+
+    def reset_prefix_cache(self) -> bool:
+        """Always returns True, as vLLM does when it succeeds. Running requests are computed again from their tokens."""
+        self._frontend.control.reset_prefix_cache()
+        return True
+
+    def sleep(self, level: int = 1, mode: str = "abort") -> None:
+        """Level 0 only pauses. Level 1 frees the cache and moves the weights to the host, and level 2 drops them."""
+        self._frontend.control.sleep(level, mode)
+
+    def wake_up(self, tags: Collection[str] | None = None) -> None:
+        """Undoes `sleep`, for all of "weights", "kv_cache" and "scheduling" or for those in `tags`."""
+        self._frontend.control.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return self._frontend.control.is_sleeping
+
+    def get_metrics(self) -> list[Metric]:
+        """Counters and histograms cover the time since the engine started. The names are vLLM's where it has one."""
+        return read_metrics(self._frontend.engine.loop)
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """Returns the options in the model's generation_config.json. `generate` and `chat` do not apply them."""
+        return SamplingParams(**self._frontend.sampling_defaults())
 
     def get_tokenizer(self) -> Tokenizer:
         return self._frontend.tokenizer
@@ -124,9 +136,8 @@ class LLM:
         self.close()
 
     def _run(self, generations: list[Generation], show_progress: bool) -> list[RequestOutput]:
-        console, outputs = Console(stderr=True), {}
-        progress = Progress(console=console, transient=True, disable=not (show_progress and console.is_terminal))
-        with progress, closing(self._frontend.run(generations)) as finished:
+        outputs = {}
+        with progress_bar(show_progress) as progress, closing(self._frontend.run(generations)) as finished:
             task = progress.add_task("Generating", total=len(generations))
             for generation in finished:
                 outputs[generation] = generation.output()

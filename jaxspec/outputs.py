@@ -1,6 +1,7 @@
 """The results of generation. Their names and meanings follow vLLM."""
 
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any, Literal
 
 # "error" means that the model's logits were not finite, or that its grammar allowed no token. `stop_reason` says which.
@@ -37,6 +38,11 @@ class SpeculativeMetrics:
     @property
     def draft_acceptance_rate(self) -> float:
         return self.num_accepted_draft_tokens / max(1, self.num_draft_tokens)
+
+
+def sum_metrics(parts: list[SpeculativeMetrics]) -> SpeculativeMetrics:
+    columns = zip_longest(*(part.acceptance_histogram for part in parts), fillvalue=0)
+    return SpeculativeMetrics(sum(part.num_draft_tokens for part in parts), list(map(sum, columns)))
 
 
 @dataclass
@@ -103,6 +109,7 @@ class Counter:
 
     name: str
     value: int
+    labels: dict[str, str] = field(default_factory=dict, hash=False)  # These tell apart the entries with one name.
 
 
 @dataclass(frozen=True)
@@ -111,3 +118,24 @@ class Vector:
 
     name: str
     values: list[int]
+
+
+@dataclass(frozen=True)
+class Gauge:
+    """An entry of `LLM.get_metrics()` that describes the present, and so can fall."""
+
+    name: str
+    value: float
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """An entry of `LLM.get_metrics()`. Each bucket counts the values up to its bound, and the last bound is "+Inf"."""
+
+    name: str
+    count: int
+    sum: float
+    buckets: dict[str, int]
+
+
+Metric = Counter | Vector | Gauge | Histogram

@@ -1,5 +1,6 @@
 """Per-request options, with vLLM's names and meanings."""
 
+import enum
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,15 +9,24 @@ from typing import Any, Self
 from jaxspec import checks, vllm_options
 from jaxspec.structured_outputs import StructuredOutputsParams, read_structured_outputs
 
-__all__ = ["SamplingParams", "StructuredOutputsParams"]
+__all__ = ["RequestOutputKind", "SamplingParams", "StructuredOutputsParams"]
 
-# The first three limits exist because arrays on the device have fixed widths.
+# These limits exist because arrays on the device have fixed widths.
 MAX_LOGPROBS = 20
 MAX_STOP_TOKEN_IDS = 128
 MAX_LISTED_TOKENS = 1024  # Applies to logit_bias and to allowed_token_ids separately.
+MAX_BAD_WORDS, MAX_BAD_WORD_TOKENS = 64, 16
 
 MAX_SAMPLES = 16384
 GREEDY_BELOW = 1e-5
+
+
+class RequestOutputKind(enum.Enum):
+    """What each output of `AsyncLLM.generate` holds."""
+
+    CUMULATIVE = 0  # Everything so far.
+    DELTA = 1  # Only what is new.
+    FINAL_ONLY = 2  # There is one output, at the end.
 
 
 @checks.named_options(lambda options: {**vllm_options.SAMPLING, "best_of": (options.get("n", 1),)})
@@ -47,6 +57,8 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     prediction: str | None = None
     structured_outputs: StructuredOutputsParams | None = None
+    bad_words: Sequence[str] | None = None
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def __post_init__(self) -> None:
         for flag in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "detokenize"):
@@ -55,6 +67,8 @@ class SamplingParams:
             setattr(self, count, _check_num_logprobs(count, getattr(self, count)))
         if self.prediction is not None:
             checks.text("prediction", self.prediction)
+        if not isinstance(self.output_kind, RequestOutputKind):
+            checks.refuse("output_kind", "a RequestOutputKind", self.output_kind)
         self._check_randomness()
         self._check_adjustments()
         self._check_stops()
@@ -91,6 +105,10 @@ class SamplingParams:
                 checks.refuse("logit_bias", "a dict from token id to bias", self.logit_bias)
             ids = checks.token_ids("logit_bias", map(_token_id_from_key, self.logit_bias), most=MAX_LISTED_TOKENS)
             self.logit_bias = dict(zip(ids, map(_check_bias, self.logit_bias.values()), strict=True))
+        words = checks.items("bad_words", () if self.bad_words is None else self.bad_words, "strings", MAX_BAD_WORDS)
+        self.bad_words = [checks.text("each entry of bad_words", word) for word in words]
+        if not all(word.strip() for word in self.bad_words):
+            checks.refuse("bad_words", "free of blank strings", self.bad_words)
 
     def _check_stops(self) -> None:
         if self.max_tokens is not None:

@@ -10,7 +10,10 @@ ENGINE: OffValues = {
     # These cannot change a result. Code from a checkpoint is never run, whatever `trust_remote_code` says.
     **dict.fromkeys(("trust_remote_code", "enforce_eager", "disable_log_stats"), ANY_VALUE),
     **dict.fromkeys(("disable_custom_all_reduce", "max_seq_len_to_capture", "use_tqdm_on_load"), ANY_VALUE),
-    "allowed_local_media_path": ("",),
+    **dict.fromkeys(("enable_log_requests", "disable_log_requests"), ANY_VALUE),
+    "enable_sleep_mode": ANY_VALUE,  # Every engine can sleep.
+    **dict.fromkeys(("mm_encoder_tp_mode", "mm_processor_cache_gb", "mm_processor_cache_type"), ANY_VALUE),
+    "allowed_media_domains": (),
     "compilation_config": (),
     "config_format": ("auto",),
     "convert": ("auto", "none"),
@@ -23,24 +26,23 @@ ENGINE: OffValues = {
     "enable_expert_parallel": (False,),
     "enable_lora": (False,),
     "enable_prompt_embeds": (False,),
-    "enable_sleep_mode": (False,),
-    "generation_config": ("vllm",),  # This value takes no sampling defaults from the model's files.
     "hf_overrides": (),
     "hf_token": (),
-    "kv_cache_dtype": ("auto",),
     "kv_cache_memory_bytes": (),
-    "limit_mm_per_prompt": (),
     "logits_processors": (),
-    "logprobs_mode": ("raw_logprobs",),
+    "mamba_block_size": (),
+    "mamba_cache_dtype": ("auto",),
+    "mamba_cache_mode": ("align",),  # Snapshots lie at the ends of pages.
+    "mamba_ssm_cache_dtype": ("auto", "float32"),
     "max_logprobs": (20,),
-    "mm_processor_kwargs": (),
+    "media_io_kwargs": (),
     "model_impl": ("auto",),
-    "override_generation_config": (),
     "pipeline_parallel_size": (1,),
     "pooler_config": (),
     "rope_scaling": (),
     "runner": ("auto", "generate"),
     "scheduling_policy": ("fcfs",),
+    "skip_mm_profiling": (False,),
     "structured_outputs_config": (),
     "swap_space": (0,),
     "task": ("auto", "generate"),
@@ -61,7 +63,6 @@ SPECULATIVE: OffValues = {
 
 # `best_of` is accepted too, where it equals `n`.
 SAMPLING: OffValues = {
-    "bad_words": (),
     "extra_args": (),
     "flat_logprobs": (False,),
     "guided_decoding": (),
@@ -88,4 +89,4 @@ GENERATE: OffValues = dict.fromkeys(
 
 CHAT: OffValues = {**GENERATE, "chat_template_content_format": ("auto",)}
 
-PROMPT: OffValues = dict.fromkeys(("cache_salt", "mm_processor_kwargs", "multi_modal_data"), ())
+PROMPT: OffValues = dict.fromkeys(("cache_salt", "mm_processor_kwargs", "multi_modal_uuids"), ())

@@ -75,6 +75,20 @@ def tiny_draft(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def tiny_hybrid(tmp_path_factory):
+    from tests.tiny import write_hybrid
+
+    return write_hybrid(tmp_path_factory.mktemp("tiny-hybrid"))
+
+
+@pytest.fixture(scope="session")
+def tiny_vision_hybrid(tmp_path_factory):
+    from tests.tiny import write_vision_hybrid
+
+    return write_vision_hybrid(tmp_path_factory.mktemp("tiny-vision-hybrid"))
+
+
+@pytest.fixture(scope="session")
 def tiny_heads(tiny_model, tmp_path_factory):
     """A folder for each kind of head. The two kinds that `train-drafter` cannot make have random weights."""
     from jaxspec.loading.checkpoint import open_checkpoint

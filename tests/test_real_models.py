@@ -64,11 +64,12 @@ def large_model(drafter, depth):
     ("drafter", "depth", "steps"),
     [
         (SMALL, 3, 154),
-        pytest.param(SMALL, 5, 119, marks=pytest.mark.slow),
-        pytest.param("ngram", 3, 343, marks=pytest.mark.slow),
-        pytest.param("ngram", 5, 329, marks=pytest.mark.slow),
+        (SMALL, 5, 119),
+        ("ngram", 3, 343),
+        ("ngram", 5, 329),
     ],
 )
+@pytest.mark.slow
 def test_step_counts_equal_the_reference(drafter, depth, steps):
     with large_model(drafter, depth) as llm:
         outputs = llm.chat(CHATS, SamplingParams(temperature=0, max_tokens=64))

@@ -4,10 +4,10 @@ import jax
 import numpy as np
 import pytest
 
-from jaxspec import LLM, Counter, SamplingParams, TokensPrompt, Vector
+from jaxspec import LLM, Counter, Gauge, Histogram, SamplingParams, TokensPrompt, Vector
 from jaxspec.config import EngineConfig
 from tests.engine.harness import SIZES
-from tests.tiny import EOS
+from tests.tiny import EOS, TEMPLATE
 
 pytestmark = pytest.mark.installed
 
@@ -30,7 +30,7 @@ def test_every_way_to_give_a_prompt_agrees(llm):
     assert len({tuple(output.outputs[0].token_ids) for output in outputs}) == 1
     assert tokenizer.batch_decode([ids]) == texts[:1]
     assert tokenizer.convert_tokens_to_ids("</s>") == EOS
-    assert {type(metric) for metric in llm.get_metrics()} == {Counter, Vector}
+    assert {type(metric) for metric in llm.get_metrics()} == {Counter, Vector, Gauge, Histogram}
 
 
 def test_an_option_is_refused_unless_it_asks_for_the_default(llm, tiny_model):
@@ -68,16 +68,18 @@ def three_samples(**options):
     ("make", "name", "off", "on"),
     [
         (engine_config, "tokenizer_mode", "auto", "slow"),
-        (engine_config, "kv_cache_dtype", "auto", "fp8"),
+        (engine_config, "kv_cache_dtype", "auto", "fp8_e5m2"),
         (engine_config, "enable_lora", False, True),
         (engine_config, "pipeline_parallel_size", np.int64(1), 2),
         (engine_config, "cpu_offload_gb", 0.0, 0.5),
         (engine_config, "hf_overrides", {}, {"rope_theta": 5}),
+        (engine_config, "mamba_cache_mode", "align", "all"),
+        (engine_config, "mamba_ssm_cache_dtype", "float32", "bfloat16"),
         (engine_config, "max_model_len", -1, -2),
         (drafter_config, "parallel_drafting", False, True),
         (drafter_config, "quantization", None, "fp8"),
         (three_samples, "thinking_token_budget", None, 5),
-        (three_samples, "bad_words", [], ["a"]),
+        (three_samples, "logprob_token_ids", [], [1]),
         (three_samples, "best_of", 3, 4),
     ],
 )
@@ -89,7 +91,7 @@ def test_an_unsupported_option_is_accepted_only_when_it_is_off(make, name, off, 
 
 def test_options_that_cannot_change_a_result_are_accepted():
     assert drafter_config(max_model_len=128, enforce_eager=True) == drafter_config()
-    assert engine_config(enforce_eager=True, disable_custom_all_reduce=True) == engine_config()
+    assert engine_config(enforce_eager=True, disable_custom_all_reduce=True, mm_processor_cache_gb=0) == engine_config()
 
 
 def test_the_options_of_a_call_or_a_prompt_are_accepted_only_when_they_are_off(llm):
@@ -126,3 +128,23 @@ def test_jax_in_64_bit_mode_gives_the_same_tokens(llm, tiny_model, tiny_draft):
     finally:
         jax.config.update("jax_enable_x64", False)
     assert wide.outputs[0].token_ids == llm.generate("abc", params)[0].outputs[0].token_ids
+
+
+@pytest.mark.parametrize("dtype", ["half", "float16", np.float16])
+def test_half_precision_runs_in_bfloat16_with_a_notice(dtype, caplog):
+    assert engine_config(dtype=dtype) == engine_config(dtype="bfloat16")
+    assert len(caplog.messages) == 1 and "runs in bfloat16" in caplog.text
+
+
+def test_the_tokenizer_has_the_methods_that_scripts_use(llm):
+    tokenizer = llm.get_tokenizer()
+    assert tokenizer.tokenize("a é</s>") == ["a", "Ġ", "Ã", "©", "</s>"]
+    assert tokenizer.convert_tokens_to_string(tokenizer.tokenize("a é</s>")) == "a é</s>"
+    assert tokenizer.get_added_vocab() == dict(
+        zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=True)
+    )
+    assert tokenizer.get_added_vocab()[tokenizer.special_tokens_map["eos_token"]] == EOS
+    assert tokenizer.get_chat_template() == tokenizer.chat_template == TEMPLATE
+    assert tokenizer.batch_decode([[EOS]], clean_up_tokenization_spaces=False) == ["</s>"]
+    with pytest.raises(ValueError, match="clean_up_tokenization_spaces"):
+        tokenizer.decode([EOS], clean_up_tokenization_spaces=True)

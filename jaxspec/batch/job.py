@@ -15,11 +15,13 @@ from jaxspec.batch.answering import answer_tasks
 from jaxspec.batch.formats import Format, detect_format
 from jaxspec.batch.journal import Journal, sorting_path
 from jaxspec.batch.progress import Counts, Speed, print_status, print_status_on_terminal, progress_bar
-from jaxspec.batch.request import DEFAULT_MAX_TOKENS, Defaults, Record, Request
+from jaxspec.batch.request import DEFAULT_MAX_TOKENS, Defaults, Record
 from jaxspec.batch.resume import MODEL_FILES, OTHER_MODEL_FILES, lock_resume_file, model_fingerprint, resume_path
 from jaxspec.batch.source import Source, open_source, quoted
 from jaxspec.batch.tasks import Shard, Tasks
 from jaxspec.config import EngineConfig
+from jaxspec.protocol.fields import SAMPLING_FIELDS
+from jaxspec.protocol.request import Request
 from jaxspec.sampling_params import SamplingParams
 
 if TYPE_CHECKING:
@@ -179,8 +181,9 @@ def _settings(job: Job, source: Source, file_format: Format) -> dict[str, Any]:
     """Returns everything that can change a result. The names are stored in the resume file, so they must not change."""
     engine = job.engine.result_settings()
     drafter = (engine["speculative_config"] or {}).get("model")  # This is None unless the drafter can change results.
+    sampling = dataclasses.asdict(SamplingParams(**{"max_tokens": DEFAULT_MAX_TOKENS, **job.sampling}))
     return {
-        **dataclasses.asdict(SamplingParams(**{"max_tokens": DEFAULT_MAX_TOKENS, **job.sampling})),
+        **{name: sampling[name] for name in SAMPLING_FIELDS},
         "openai_chat_max_tokens": job.sampling.get("max_tokens"),
         **engine,
         "model_files": model_fingerprint(job.engine.model),

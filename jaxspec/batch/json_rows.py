@@ -2,13 +2,11 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any, TextIO
-
-import msgspec
+from typing import TextIO
 
 from jaxspec.batch.source import MAX_ROW_CHARACTERS, Row, nonblank_lines, text_problem
+from jaxspec.protocol.json_text import parse_json
 
-MAX_NESTING = 64  # This is far below the depth at which writing the row to the output would overflow the stack.
 CHUNK_CHARACTERS = 1 << 16
 _PUNCTUATION = re.compile(r'\\.|["\[\]{},]', re.DOTALL)
 
@@ -24,43 +22,16 @@ def read_json_array(stream: TextIO) -> Iterator[Row]:
         yield _parse_row(position, f'{{"prompt":{text}}}' if text.startswith('"') else text)
 
 
-def parse_json(text: str) -> Any:
-    try:
-        value = msgspec.json.decode(text)
-        if text.count("[") + text.count("{") <= MAX_NESTING or not _nests_deeper(value, MAX_NESTING):
-            return value
-    except msgspec.DecodeError as error:
-        raise ValueError(f"the row is not valid JSON: {_describe_error(text, error)}") from None
-    except RecursionError:
-        pass
-    raise ValueError(f"the row is nested deeper than the limit of {MAX_NESTING} levels")
-
-
-def _describe_error(text: str, error: msgspec.DecodeError) -> str:
-    """Quotes the invalid text, since a byte offset alone does not reveal a NaN, a comment or a Markdown fence."""
-    description = str(error).removeprefix("JSON is malformed: ")
-    if match := re.fullmatch(r"invalid character \(byte (\d+)\)", description):
-        return f"{description} at {text.encode()[int(match[1]) :].decode(errors='replace')[:20]!r}"
-    return description
-
-
 def _parse_row(line: int, text: str) -> Row:
     if problem := text_problem(text):
         return Row(line, error=problem)
     try:
-        fields = parse_json(text)
+        fields = parse_json(text, "the row")
     except ValueError as error:
         return Row(line, error=str(error))
     if not isinstance(fields, dict):
         return Row(line, error='the row must be a JSON object, such as {"prompt": "Hello"}')
     return Row(line, fields)
-
-
-def _nests_deeper(value: Any, levels: int) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    children = value.values() if isinstance(value, dict) else value
-    return levels == 0 or any(_nests_deeper(child, levels - 1) for child in children)
 
 
 def _array_items(stream: TextIO) -> Iterator[str]:

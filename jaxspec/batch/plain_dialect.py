@@ -3,8 +3,12 @@
 import reprlib
 from dataclasses import dataclass
 
-from jaxspec.batch.fields import (
-    DATA_WHEN_TEXT,
+from jaxspec.batch.fields import DATA_WHEN_TEXT
+from jaxspec.batch.request import DEFAULT_MAX_TOKENS, Defaults, Record, copied_fields
+from jaxspec.batch.source import Row
+from jaxspec.outputs import CompletionOutput, RequestOutput
+from jaxspec.protocol.choices import GetTokenizer
+from jaxspec.protocol.fields import (
     OPTION_FIELDS,
     PROMPT_FIELDS,
     STRUCTURE_FIELDS,
@@ -12,9 +16,8 @@ from jaxspec.batch.fields import (
     UNSUPPORTED_OPTIONS,
     check_options_are_off,
 )
-from jaxspec.batch.request import Defaults, Record, Request, TokenBytes, copied_fields, usage
-from jaxspec.batch.source import Row
-from jaxspec.outputs import CompletionOutput, RequestOutput
+from jaxspec.protocol.request import Request, read_request
+from jaxspec.protocol.response import usage
 
 _READ_FIELDS = {*OPTION_FIELDS, *STRUCTURE_FIELDS, *TOOL_FIELDS}
 _RESULT_FIELDS = {"line", "text", "finish_reason", "usage", "error", "choices", "token_ids"}
@@ -39,11 +42,13 @@ class PlainDialect:
         options = {name: value for name, value in others.items() if name in _READ_FIELDS}
         if self.column:
             prompts = {"prompt": prompts[self.column]}
-        return self.defaults.request(options | prompts, row)
+        fields, sampling = options | prompts, {"max_tokens": DEFAULT_MAX_TOKENS, **self.defaults.sampling}
+        return self.defaults.for_row(read_request(fields, sampling, as_chat=self.defaults.chat), fields, row)
 
-    def success(self, row: Row, output: RequestOutput, token_bytes: TokenBytes) -> Record:
+    def success(self, row: Row, output: RequestOutput, get_tokenizer: GetTokenizer) -> Record:
         choices = [_choice(sample) for sample in output.outputs]
-        result = {**choices[0], "usage": usage(output)}
+        completion_tokens = sum(len(sample.token_ids) for sample in output.outputs)
+        result = {**choices[0], "usage": usage(len(output.prompt_token_ids), completion_tokens)}
         if len(choices) > 1:
             result["choices"] = choices
         if output.prompt_logprobs is not None:

@@ -12,7 +12,6 @@ from ray.data.block import BlockAccessor
 
 from jaxspec import checks
 from jaxspec.batch.answering import answer_tasks
-from jaxspec.batch.fields import SAMPLING_FIELDS
 from jaxspec.batch.formats import restore_integers
 from jaxspec.batch.plain_dialect import PlainDialect
 from jaxspec.batch.request import Defaults, Record, row_seed, unused_name
@@ -20,6 +19,7 @@ from jaxspec.batch.source import Row
 from jaxspec.batch.tasks import Task
 from jaxspec.config import EngineConfig
 from jaxspec.frontend import Frontend
+from jaxspec.protocol.fields import SAMPLING_FIELDS
 from jaxspec.sampling_params import SamplingParams
 
 __all__ = ["Predictor"]

@@ -16,7 +16,7 @@ from jaxspec.batch.source import quoted
 FORMAT_VERSION = 2
 _ADDED_IN_VERSION_2 = {"other_model_files", "tokenizer_files", "drafter_files", "openai_chat_max_tokens"}
 # An older job may lack a setting. It then ran with the value given here, or else with None.
-_VALUES_BEFORE_ADDED = {"batch_invariant": False}
+_VALUES_BEFORE_ADDED = {"batch_invariant": False, "bad_words": []}
 
 OVERWRITE_ADVICE = "choose another output, or pass --overwrite to discard it"
 
@@ -66,6 +66,7 @@ class ResumeFile:
         current = msgspec.json.decode(self._encoded_state, type=_State).settings
         not_recorded = _ADDED_IN_VERSION_2 if saved.version == 1 else ()
         before = _VALUES_BEFORE_ADDED | saved.settings
+        current = dict.fromkeys(saved.settings) | current  # Some settings are stored only when they are set.
         changes = [
             f"{key} was {before.get(key)!r} and is now {value!r}"
             for key, value in current.items()

@@ -9,16 +9,16 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, BinaryIO, TextIO
 
-from jaxspec.batch.fields import (
-    INTEGER_FIELDS,
+from jaxspec.batch.fields import INTEGER_FIELDS
+from jaxspec.batch.source import MAX_ROW_CHARACTERS, UNDECODABLE, Row, text_problem
+from jaxspec.protocol.fields import (
     OPTION_FIELDS,
     PROMPT_FIELDS,
     STRUCTURE_FIELDS,
     TOOL_FIELDS,
     UNSUPPORTED_OPTIONS,
 )
-from jaxspec.batch.json_rows import parse_json
-from jaxspec.batch.source import MAX_ROW_CHARACTERS, UNDECODABLE, Row, text_problem
+from jaxspec.protocol.json_text import parse_json
 
 HEADER_WITHIN_LINES = 20
 DELIMITERS = ",\t;|"
@@ -125,7 +125,7 @@ def _parse_cell(name: str, cell: str) -> Any:
     if name in INTEGER_FIELDS and re.fullmatch(r"\d+[.,]\d{3}", text):  # "1.000" could mean 1 or 1000.
         return cell
     try:
-        return float(text.replace(",", ".")) if re.fullmatch(r"[+-]?\d*[.,]\d+", text) else parse_json(text)
+        return float(text.replace(",", ".")) if re.fullmatch(r"[+-]?\d*[.,]\d+", text) else parse_json(text, "the row")
     except ValueError:
         return cell
 

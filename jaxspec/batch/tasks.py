@@ -13,8 +13,9 @@ from jaxspec import checks
 from jaxspec.batch.formats import Format, read_rows
 from jaxspec.batch.openai_dialect import OpenAIDialect, is_openai_row
 from jaxspec.batch.plain_dialect import PlainDialect
-from jaxspec.batch.request import Defaults, Dialect, Request
+from jaxspec.batch.request import Defaults, Dialect
 from jaxspec.batch.source import Row, Source
+from jaxspec.protocol.request import Request
 
 DIALECT_WITHIN_ROWS = 100
 

@@ -15,8 +15,8 @@ from jax.typing import DTypeLike
 from jaxspec.drafters.base import Pass
 from jaxspec.models.base import Model
 from jaxspec.specs.caches import arrays_of, bytes_per
-from jaxspec.specs.weights import projections_of
-from jaxspec.step.state import StepConfig
+from jaxspec.specs.weights import Weights, projections_of
+from jaxspec.step.state import EngineWeights, StepConfig
 from jaxspec_kernels.linear.reference import matmul
 
 
@@ -41,27 +41,37 @@ def measure_rates(dtype: DTypeLike) -> DeviceRates:
 
 
 def floor_seconds(
-    config: StepConfig, rates: DeviceRates, dtype: DTypeLike, batch: int, context: int, depth: int, *, fp8: bool = False
+    config: StepConfig,
+    weights: EngineWeights,
+    rates: DeviceRates,
+    dtype: DTypeLike,
+    batch: int,
+    context: int,
+    depth: int,
 ) -> float:
     """Returns the floor of a decoding step, which is the target's pass and the drafter's passes together."""
-    passes = [Pass(config.target.weights(), config.target.caches(), depth + 1)]
-    passes += [] if config.drafter is None else config.drafter.passes(depth)
-    work = [_bytes_and_flops(each, dtype, batch, context, fp8) for each in passes]
+    passes = [(Pass(config.target.weights(), config.target.caches(), depth + 1), weights.target)]
+    passes += [] if config.drafter is None else [(each, weights.drafter) for each in config.drafter.passes(depth)]
+    work = [_bytes_and_flops(each, arrays, dtype, batch, context) for each, arrays in passes]
     return rates.seconds_for(*map(sum, zip(*work, strict=True)))
 
 
-def prefill_floor_seconds(model: Model, rates: DeviceRates, dtype: DTypeLike, tokens: int) -> float:
+def prefill_floor_seconds(model: Model, weights: Weights, rates: DeviceRates, dtype: DTypeLike, tokens: int) -> float:
     """Returns the floor of a prefill. A token attends to half the prompt on average, and only the last needs logits."""
-    num_bytes, flops = _bytes_and_flops(Pass(model.weights(), model.caches(), tokens), dtype, 1, tokens // 2, fp8=False)
+    num_bytes, flops = _bytes_and_flops(Pass(model.weights(), model.caches(), tokens), weights, dtype, 1, tokens // 2)
     return rates.seconds_for(num_bytes, flops - 2 * (tokens - 1) * model.vocab_size * model.hidden_size)
 
 
-def _bytes_and_flops(work: Pass, dtype: DTypeLike, batch: int, context: int, fp8: bool) -> tuple[int, int]:
-    """A pass reads every projection once, and each row's cache once."""
-    weights, arrays = sum(spec.size for spec in projections_of(work.weights)), arrays_of(work.caches, page_size=1)
-    cache_bytes = context * bytes_per("page", arrays, dtype) + bytes_per("slot", arrays, dtype)
-    token_flops = 2 * weights + sum(cache.operations_per_token(context) for cache in work.caches)
-    return weights * (1 if fp8 else jnp.dtype(dtype).itemsize) + batch * cache_bytes, batch * work.width * token_flops
+def _bytes_and_flops(work: Pass, weights: Weights, dtype: DTypeLike, batch: int, context: int) -> tuple[int, int]:
+    """A pass reads every projection and each row's pages once. It reads and writes each row's recurrent state."""
+    matrices, arrays = projections_of(work.weights), arrays_of(work.caches, page_size=1)
+    weight_bytes = sum(
+        spec.size * (1 if spec.scale_name in weights else jnp.dtype(dtype).itemsize) for spec in matrices
+    )
+    cache_bytes = context * bytes_per("page", arrays, dtype) + 2 * bytes_per("slot", arrays, dtype)
+    cache_flops = sum(cache.operations_per_token(context) for cache in work.caches)
+    token_flops = 2 * sum(spec.size for spec in matrices) + cache_flops
+    return weight_bytes + batch * cache_bytes, batch * work.width * token_flops
 
 
 def _best_seconds(function: Callable, argument: jax.Array, calls: int = 8) -> float:

@@ -10,10 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxspec.bench.floor import measure_rates, prefill_floor_seconds
+from jaxspec.bench.floor import floor_seconds, measure_rates, prefill_floor_seconds
 from jaxspec.bench.models import EngineSetup, Row, loop_of, timing_columns
 from jaxspec.bench.step import StepCase, measure_step
-from jaxspec.bench.throughput import time_generate
+from jaxspec.bench.throughput import RequestSizes, time_decoding, time_generate
+from jaxspec.config import rates_for_length
 from jaxspec.engine.device import plans
 from jaxspec.engine.device.launching import ONE_GRAPH
 from jaxspec.sampling.rows import Rows
@@ -34,6 +35,7 @@ STEP_CASES = [
     StepCase(TARGET, context=16384),
     StepCase(TARGET, context=16384, batch_invariant=True),
 ]
+HYBRID, HYBRID_DEPTH, HYBRID_ACCEPTANCE_LENGTH = "qwen3.5-27b", 3, 3.0
 RUNS = 5
 
 
@@ -43,6 +45,28 @@ def headline(acceptance_length: float, steps: int, options: dict[str, Any], prof
     for batch_invariant in (False, True):
         yield measure_prefill(TARGET, 8192, options | {"batch_invariant": batch_invariant})
     yield measure_top_p(rows=512, vocab=128256)
+    yield from hybrid(acceptance_length, steps, options, profile)
+
+
+def hybrid(acceptance_length: float, steps: int, options: dict[str, Any], profile: Path | None) -> Iterator[Row]:
+    """The last rows of the headline suite."""
+    yield measure_step(StepCase(HYBRID), acceptance_length, steps, options, profile)
+    yield measure_prefill(HYBRID, 8192, options)
+    setup = EngineSetup(f"{HYBRID}-fp8", "mtp", HYBRID_DEPTH, rates_for_length(HYBRID_ACCEPTANCE_LENGTH), options)
+    yield from measure_generate(setup, RequestSizes([1, 32], 1024, round(steps * HYBRID_ACCEPTANCE_LENGTH), 0, None))
+
+
+def measure_generate(setup: EngineSetup, sizes: RequestSizes) -> Iterator[Row]:
+    """Times the decoding steps of `generate`, with the host's work."""
+    with setup.load(**sizes.engine_options) as llm:
+        runner, depth = loop_of(llm).runner, loop_of(llm).policy.max_depth
+        rates, context = measure_rates(str(runner.dtype)), sizes.prompt_len + sizes.output_len // 2
+        for batch in sizes.batches:
+            run = time_decoding(llm, batch, sizes, runs=1)
+            floor = floor_seconds(runner.config, runner.weights, rates, runner.dtype, batch, context, depth)
+            row = setup.labels(llm) | {"case": "generate", "batch": batch, "context": sizes.prompt_len}
+            row |= timing_columns(run.seconds / run.steps, floor, rates)
+            yield row | {"tokens_per_step": run.tokens / run.steps / batch, "tokens_per_s": run.tokens / run.seconds}
 
 
 def measure_prefill(shape: str, tokens: int, options: dict[str, Any]) -> Row:
@@ -52,7 +76,7 @@ def measure_prefill(shape: str, tokens: int, options: dict[str, Any]) -> Row:
         runner = loop_of(llm).runner
         seconds = statistics.median([time_generate(llm, [tokens], [1]) for _ in range(1 + RUNS)][1:])
         rates = measure_rates(str(runner.dtype))
-        floor = prefill_floor_seconds(runner.config.target, rates, runner.dtype, tokens)
+        floor = prefill_floor_seconds(runner.config.target, runner.weights.target, rates, runner.dtype, tokens)
         row = setup.labels(llm) | {"case": "prefill", "batch": 1, "context": tokens}
         return row | timing_columns(seconds, floor, rates) | {"tokens_per_s": tokens / seconds}
 

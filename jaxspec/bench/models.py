@@ -80,8 +80,8 @@ def default_shape() -> str:
 
 
 def folder_of(name: str) -> str:
-    """Returns the folder of a built-in shape. A hub id, a path or "ngram" is returned unchanged."""
+    """Returns the folder of a built-in shape. A hub id, a path or a method is returned unchanged."""
     shapes = {folder.name: str(folder) for folder in (Path(__file__).parent / "shapes").iterdir()}
-    if name.lower() not in shapes and name != "ngram" and "/" not in name and not Path(name).exists():
+    if name.lower() not in shapes and name not in ("ngram", "mtp") and "/" not in name and not Path(name).exists():
         raise ValueError(f"unknown shape {name!r}; use one of {', '.join(sorted(shapes))}, a hub id or a folder")
     return shapes.get(name.lower(), name)

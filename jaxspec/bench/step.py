@@ -78,8 +78,7 @@ def measure_step(
         if profile is not None:
             with jax.profiler.trace(profile, create_perfetto_trace=True):
                 time_steps(llm, batch, context, depth, min(steps, 3), runs=1)
-        is_fp8 = quantization == "fp8"
-        floor = floor_seconds(runner.config, rates, runner.dtype, batch, timing.mean_context, depth, fp8=is_fp8)
+        floor = floor_seconds(runner.config, runner.weights, rates, runner.dtype, batch, timing.mean_context, depth)
         memory = runner.programs[runner.decode_shape(batch, depth, length)].memory_analysis()
         return setup.labels(llm) | {
             "batch": batch,

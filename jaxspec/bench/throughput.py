@@ -48,18 +48,10 @@ class DecodeTiming(NamedTuple):
 
 
 def measure(setup: EngineSetup, workloads: Sequence[str], sizes: RequestSizes) -> Iterator[Row]:
-    measurers = {
-        "decode": _decode,
-        "mixed": _mixed,
-        "latency": _latency,
-        "depth": _depth,
-        "warmup": _warmup,
-        "startup": _startup,
-    }
     if "depth" in workloads and setup.drafter == "none":
         raise ValueError("the depth workload needs a --drafter")
     for workload in workloads:
-        for row in measurers[workload](setup, sizes):
+        for row in MEASURERS[workload](setup, sizes):
             yield {"workload": str(workload)} | row
 
 
@@ -71,7 +63,7 @@ def _decode(setup: EngineSetup, sizes: RequestSizes) -> Iterator[Row]:
             depth = loop_of(llm).policy.max_depth
             _warm_up(llm, sizes, [depth])
             for batch in sizes.batches:
-                run = _time_decoding(llm, batch, sizes, runs=1)
+                run = time_decoding(llm, batch, sizes, runs=1)
                 if batch not in bare:
                     bare[batch] = time_steps(llm, batch, sizes.prompt_len, depth, run.steps, runs=1).seconds
                 step = run.seconds / run.steps
@@ -125,7 +117,7 @@ def _depth(setup: EngineSetup, sizes: RequestSizes) -> Iterator[Row]:
 
     def row(variant: EngineSetup, llm: LLM, batch: int) -> Row:
         # Acceptance is random, so a small batch needs several runs for a stable mean.
-        run = _time_decoding(llm, batch, sizes, runs=max(1, 8 // batch))
+        run = time_decoding(llm, batch, sizes, runs=max(1, 8 // batch))
         return variant.labels(llm) | {"batch": batch, "tokens_per_s": run.tokens / run.seconds}
 
     fixed: dict[int, list[float]] = {batch: [] for batch in sizes.batches}
@@ -147,6 +139,16 @@ def _depth(setup: EngineSetup, sizes: RequestSizes) -> Iterator[Row]:
                 yield result | {f"share_of_{name}": result["tokens_per_s"] / baseline}
 
 
+MEASURERS = {
+    "decode": _decode,
+    "mixed": _mixed,
+    "latency": _latency,
+    "depth": _depth,
+    "warmup": _warmup,
+    "startup": _startup,
+}
+
+
 def _warm_up(llm: LLM, sizes: RequestSizes, depths: Sequence[int]) -> None:
     """Compiles only the programs that these batches need, which is much quicker than `llm.warmup()`."""
     engine = loop_of(llm)
@@ -157,7 +159,7 @@ def _warm_up(llm: LLM, sizes: RequestSizes, depths: Sequence[int]) -> None:
     engine.runner.warm_up(decodes + [shape for shape in prefills if shape.table_width <= decodes[0].table_width])
 
 
-def _time_decoding(llm: LLM, batch: int, sizes: RequestSizes, runs: int) -> DecodeTiming:
+def time_decoding(llm: LLM, batch: int, sizes: RequestSizes, runs: int) -> DecodeTiming:
     results: list[DecodeTiming] = []
     while len(results) < runs:
         programs = loop_of(llm).runner.programs.compiled

@@ -8,11 +8,14 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from jaxspec.cli.options import json_object
 from jaxspec.config import MAX_DEPTH
 
 app = typer.Typer(help="Measure speed, with random weights and synthetic acceptance.", no_args_is_help=True)
 
-SHAPE_HELP = "llama-3.1-8b, llama-3.2-1b, qwen3-8b, smollm2-135m, or a model's hub id or folder"
+SHAPE_HELP = (
+    "llama-3.1-8b, llama-3.2-1b, qwen3-8b, qwen3.5-27b, qwen3.5-27b-fp8, smollm2-135m, or a model's hub id or folder"
+)
 DEFAULT_SWEEP = ["none"], [3], [1], [1024]  # The defaults of --drafter, --depth, --batch and --context.
 JsonFile = Annotated[Path | None, Option("--json", help="Also write the rows to this file.")]
 Dtype = Annotated[str, Option(help="auto, float32 or bfloat16.")]
@@ -26,16 +29,34 @@ class Workload(enum.StrEnum):
     DEPTH = "depth"
     WARMUP = "warmup"
     STARTUP = "startup"
+    # The rest have fixed requests, share one engine, and can also run on vLLM.
+    COMPARISON = "comparison"
+    START = "start"
+    DECODE_1 = "decode-1"
+    DECODE_32 = "decode-32"
+    FIRST_TOKEN_256 = "first-token-256"
+    FIRST_TOKEN_8192 = "first-token-8192"
+    CHAT = "chat"
+    CHAT_SAMPLED = "chat-sampled"
+    DOCUMENTS = "documents"
+    ROLLOUT = "rollout"
+    STREAM_GAP = "stream-gap"
+
+
+class Package(enum.StrEnum):
+    JAXSPEC = "jaxspec"
+    VLLM = "vllm"
 
 
 class Suite(enum.StrEnum):
     HEADLINE = "headline"
+    HYBRID = "hybrid"
 
 
 @app.command()
 def step(
     shape: Annotated[list[str] | None, Option(help=f"{SHAPE_HELP}. The default suits the device.")] = None,
-    drafter: Annotated[list[str], Option(help="none, ngram or a shape.")] = ["none"],  # noqa: B006
+    drafter: Annotated[list[str], Option(help="none, ngram, mtp or a shape.")] = ["none"],  # noqa: B006
     depth: Annotated[list[int], Option(min=0)] = [3],  # noqa: B006
     batch: Annotated[list[int], Option(min=1)] = [1],  # noqa: B006
     context: Annotated[list[int], Option(min=2)] = [1024],  # noqa: B006
@@ -57,7 +78,7 @@ def step(
 ) -> None:
     """Time one decoding step, and compare it with the hardware's lower bound. Repeat an option to sweep it."""
     from jaxspec.bench import plot
-    from jaxspec.bench.headline import headline
+    from jaxspec.bench.headline import headline, hybrid
     from jaxspec.bench.models import default_shape
     from jaxspec.bench.report import report
     from jaxspec.bench.step import StepCase, default_steps, measure_step
@@ -90,16 +111,18 @@ def step(
     for case in [] if suite else cases:
         case.check(steps)
     rows = (measure_step(case, acceptance_length, steps, options, profile) for case in cases)
-    saved = report(headline(acceptance_length, steps, options, profile) if suite else rows, json_file)
+    suites = {Suite.HEADLINE: headline, Suite.HYBRID: hybrid}
+    saved = report(suites[suite](acceptance_length, steps, options, profile) if suite else rows, json_file)
     if plot_file is not None:
         plot.plot(saved, plot_file)
 
 
 @app.command()
 def throughput(
+    context: typer.Context,
     workload: Annotated[list[Workload], Option(help="See docs/benchmarks.md.")] = [Workload.DECODE],  # noqa: B006
     shape: Annotated[str | None, Option(help=f"{SHAPE_HELP}. The default suits the device.")] = None,
-    drafter: Annotated[str, Option(help="none, ngram or a shape.")] = "none",
+    drafter: Annotated[str, Option(help="none, ngram, mtp or a shape.")] = "none",
     depth: Annotated[int, Option(min=0)] = 3,
     batch: Annotated[list[int], Option(min=1, help="Batch size; 'mixed' uses the largest.")] = [1],  # noqa: B006
     prompt_len: Annotated[int, Option(min=2, help="Tokens in a prompt; the mean, for mixed.")] = 128,
@@ -110,12 +133,35 @@ def throughput(
     dtype: Dtype = "auto",
     kernels: Kernels = "auto",
     json_file: JsonFile = None,
+    engine: Annotated[Package, Option(help="For the comparison's workloads.")] = Package.JAXSPEC,
+    acceptance_length: Annotated[float, Option(min=1, help="Synthetic tokens per step, for the comparison.")] = 2.6,
+    engine_options: Annotated[str | None, Option(help="More arguments of LLM, as JSON.")] = None,
 ) -> None:
     """Time `LLM.generate`, including the host's work."""
+    from jaxspec.bench.comparison import Contender, compare
     from jaxspec.bench.models import EngineSetup, default_shape
     from jaxspec.bench.report import report
-    from jaxspec.bench.throughput import RequestSizes, measure
+    from jaxspec.bench.throughput import MEASURERS, RequestSizes, measure
 
-    rates = tuple(acceptance_rate ** (i + 1) for i in range(MAX_DEPTH))
-    setup = EngineSetup(shape or default_shape(), drafter, depth, rates, {"dtype": dtype, "kernels": kernels})
-    report(measure(setup, workload, RequestSizes(batch, prompt_len, output_len, requests, max_model_len)), json_file)
+    options = json_object("engine_options", engine_options)
+    if compared := [name for name in workload if name not in MEASURERS]:
+        if compared != workload:
+            raise ValueError(f"--workload {compared[0]} cannot run together with any of {', '.join(MEASURERS)}")
+        _refuse_given(context, compared[0], "batch", "prompt_len", "output_len", "requests", "acceptance_rate")
+        flags = {"dtype": dtype, "kernels": kernels, "max_model_len": max_model_len}
+        options = {name: value for name, value in flags.items() if value not in ("auto", None)} | options
+        shape = shape or (default_shape() if engine == Package.JAXSPEC else "llama-3.1-8b")  # JAX would take the GPU.
+        rows = compare(Contender(str(engine), shape, drafter, depth, acceptance_length, options), workload)
+    else:
+        _refuse_given(context, workload[0], "engine", "acceptance_length")
+        rates = tuple(acceptance_rate ** (i + 1) for i in range(MAX_DEPTH))
+        options = {"dtype": dtype, "kernels": kernels} | options
+        setup = EngineSetup(shape or default_shape(), drafter, depth, rates, options)
+        rows = measure(setup, workload, RequestSizes(batch, prompt_len, output_len, requests, max_model_len))
+    report(rows, json_file)
+
+
+def _refuse_given(context: typer.Context, workload: str, *names: str) -> None:
+    for name in names:
+        if (source := context.get_parameter_source(name)) and source.name == "COMMANDLINE":
+            raise ValueError(f"--{name.replace('_', '-')} does not apply to --workload {workload}")

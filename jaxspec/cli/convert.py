@@ -13,8 +13,9 @@ def convert(
     revision: Annotated[str | None, Option(help="A branch, tag or commit on the hub.")] = None,
     dtype: Annotated[str, Option(help="auto, float32 or bfloat16. auto loses no precision.")] = "auto",
     layout: Annotated[str, Option(help="native, or speculators (heads only), for vLLM.")] = "native",
+    text_only: Annotated[bool, Option("--language-model-only", help="Leave the vision tower out.")] = False,
 ) -> None:
     """Rewrite a model or a drafter's head in the native format, which is Orbax."""
     from jaxspec.loading import convert
 
-    convert.convert(model, output, target=target, revision=revision, dtype=dtype, layout=layout)
+    convert.convert(model, output, target=target, revision=revision, dtype=dtype, layout=layout, text_only=text_only)

@@ -15,8 +15,10 @@ from jaxspec.structured_outputs import StructuredOutputsParams, expression_of, s
 
 MAX_SCHEMA_BYTES = 1 << 24
 _NO_EFFECT = "Accepted as in vLLM, but has no effect."
+_MODEL_HELP = "A hub id or a folder."
+_SHORT_FLAGS = {"tensor_parallel_size": ("--tensor-parallel-size", "-tp"), "quantization": ("--quantization", "-q")}
 ENGINE_FLAGS: dict[str, tuple[type, str]] = {
-    "drafter": (str, "'ngram', 'none', or a drafter's hub id or folder."),
+    "drafter": (str, "'ngram', 'mtp', 'none', or a drafter's hub id or folder."),
     "num_speculative_tokens": (int, "A fixed draft depth. Without it the engine chooses as it runs."),
     "speculative_config": (str, "The whole speculative_config, as JSON."),
     "dtype": (str, "auto, float32 or bfloat16."),
@@ -37,10 +39,19 @@ ENGINE_FLAGS: dict[str, tuple[type, str]] = {
     "trust_remote_code": (bool, _NO_EFFECT),
     "enforce_eager": (bool, _NO_EFFECT),
     "disable_log_stats": (bool, _NO_EFFECT),
+    "enable_chunked_prefill": (bool, "Accepted as in vLLM; it is always on."),
+    "logprobs_mode": (str, "raw_logprobs, or processed_logprobs for those after temperature and filters."),
     "tensor_parallel_size": (int, "Split the model over this many devices. Training itself uses one device."),
     "quantization": (str, "'fp8' stores the projections' weights in 8 bits."),
+    "quantize_activations": (bool, "Round the inputs of FP8 weights to 8 bits too, which speeds up large batches."),
+    "kv_cache_dtype": (str, "'fp8' stores the target's keys and values in 8 bits."),
     "batch_invariant": (bool, "Give bitwise equal results in any batch, on a Hopper GPU."),
+    "language_model_only": (bool, "Do not load the vision tower, and refuse images."),
+    "allowed_local_media_path": (str, "The folder under which images may be read by their paths."),
+    "limit_mm_per_prompt": (str, 'The most images in a prompt, as JSON such as {"image": 4}.'),
+    "mm_processor_kwargs": (str, "The min_pixels and max_pixels that images are resized to, as JSON."),
 }
+JSON_FLAGS = "speculative_config", "limit_mm_per_prompt", "mm_processor_kwargs"
 
 
 JsonSchemaFile = Annotated[
@@ -68,13 +79,16 @@ def read_schema_file(path: Path | None) -> StructuredOutputsParams | None:
     return params
 
 
-def with_engine_options(*, default_model: str | None, default_drafter: str = "none") -> Callable[[Callable], Callable]:
+def with_engine_options(
+    *, default_model: str | None, default_drafter: str = "none", model_is_argument: bool = False
+) -> Callable[[Callable], Callable]:
     """Replaces a command's `engine: EngineConfig` parameter by a flag for each option."""
 
     def decorate(command: Callable) -> Callable:
         @functools.wraps(command)
         def with_flags(*, model: str, **arguments: Any) -> Any:
             options = {name: arguments.pop(name) for name in ENGINE_FLAGS}
+            options |= {name: json_object(name, options[name]) for name in JSON_FLAGS}
             speculative = _speculative_config(
                 options.pop("drafter"),
                 options.pop("num_speculative_tokens"),
@@ -86,7 +100,9 @@ def with_engine_options(*, default_model: str | None, default_drafter: str = "no
             )
 
         own = [parameter for parameter in inspect.signature(command).parameters.values() if parameter.name != "engine"]
-        flags = [_flag("model", str, "A hub id or a folder.", default_model or inspect.Parameter.empty)]
+        flags = [_flag("model", str, _MODEL_HELP, default_model or inspect.Parameter.empty)]
+        if model_is_argument:
+            flags = [flags[0].replace(annotation=Annotated[str, typer.Argument(help=_MODEL_HELP)])]
         flags += [_flag(name, kind | None, text, None) for name, (kind, text) in ENGINE_FLAGS.items()]
         with_flags.__signature__ = inspect.Signature(own + flags)  # type: ignore[attr-defined]
         with_flags.__annotations__ = {parameter.name: parameter.annotation for parameter in own + flags}
@@ -96,17 +112,22 @@ def with_engine_options(*, default_model: str | None, default_drafter: str = "no
 
 
 def _flag(name: str, kind: Any, text: str, default: Any) -> inspect.Parameter:
-    annotation = Annotated[kind, typer.Option(help=text, rich_help_panel="Engine")]
+    annotation = Annotated[kind, typer.Option(*_SHORT_FLAGS.get(name, ()), help=text, rich_help_panel="Engine")]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-def _speculative_config(drafter: str | None, depth: int | None, as_json: str | None, default: str) -> dict | None:
+def json_object(name: str, text: str | None) -> dict:
+    flag = f"--{name.replace('_', '-')}"
     try:
-        config = json.loads(as_json or "{}")
+        value = json.loads(text or "{}")
     except (ValueError, RecursionError) as error:
-        raise ValueError(f"--speculative-config is not valid JSON: {error}") from None
-    if not isinstance(config, dict):
-        checks.refuse("--speculative-config", "a JSON object", config)
+        raise ValueError(f"{flag} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        checks.refuse(flag, "a JSON object", value)
+    return value
+
+
+def _speculative_config(drafter: str | None, depth: int | None, config: dict, default: str) -> dict | None:
     if depth is not None:
         config["num_speculative_tokens"] = depth
 

@@ -65,6 +65,11 @@ class Drafter(abc.ABC):
         """All the weights that it runs with, given its own and the target's."""
         return own
 
+    @property
+    def fp8_copies(self) -> tuple[WeightSpec, ...]:
+        """The target's weights of which `borrow` makes an FP8 copy, unless they are in FP8 already."""
+        return ()
+
     def passes(self, depth: int) -> list[Pass]:
         """The forward passes of one round, for the lower bound on step time in `bench/floor.py`."""
         return []

@@ -29,7 +29,10 @@ class DraftModel(Drafter):
     @classmethod
     def build(cls, options: SpeculativeConfig, model: Model, target: Model, kernels: Kernels) -> Drafter:
         if has_slot_state(model.caches()):
-            raise ValueError("a model with recurrent layers cannot be a draft model, since it cannot undo a draft")
+            raise ValueError(
+                "a model with recurrent layers cannot be a draft model, since it cannot undo a draft; "
+                "to draft with the target's MTP head, use method 'mtp'"
+            )
         return cls(model, kernels, target.vocab_size)
 
     @property

@@ -1,4 +1,4 @@
-"""EAGLE and EAGLE-3: a draft network predicts one token per pass, and takes its own output as the next state."""
+"""EAGLE, EAGLE-3 and MTP: a draft network predicts one token per pass, and takes its own output as the next state."""
 
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple

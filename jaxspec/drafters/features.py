@@ -12,15 +12,17 @@ from jaxspec.config import SpeculativeConfig
 from jaxspec.drafters.base import Drafter, DrafterState, Pass
 from jaxspec.drafters.needs import DrafterNeeds
 from jaxspec.layers.attention import write_indices_of
+from jaxspec.layers.vocabulary import LM_HEAD, LM_HEAD_SCALE
 from jaxspec.models.base import Model
 from jaxspec.models.draft_config import DraftNetConfig
 from jaxspec.models.draft_nets import with_borrowed
 from jaxspec.sampling.rows import Rows
 from jaxspec.specs.caches import Caches
 from jaxspec.specs.token_batch import Features, TokenBatch
-from jaxspec.specs.weights import Weights
-from jaxspec_kernels import Kernels
+from jaxspec.specs.weights import Weights, WeightSpec
+from jaxspec_kernels import Kernels, linear
 from jaxspec_kernels.attention import Segments, paged_attention, write_pages
+from jaxspec_kernels.linear.reference import quantize
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,17 @@ class FeatureDrafter(Drafter):
         return self.config
 
     def borrow(self, own: Weights, target: Weights) -> Weights:
-        return with_borrowed(own, target)
+        weights = with_borrowed(own, target)
+        if self.fp8_copies and LM_HEAD_SCALE not in weights:
+            weights[LM_HEAD], weights[LM_HEAD_SCALE] = quantize(weights[LM_HEAD])
+        return weights
+
+    @property
+    def fp8_copies(self) -> tuple[WeightSpec, ...]:
+        """The LM head is most of what an MTP head reads, and only the kernels read FP8 faster."""
+        head = self.config.lm_head_weight()
+        is_faster = self.kernels != "xla" and not linear.why_unsupported(head.shape, head.shape[:1])
+        return (head,) if self.config.method == "mtp" and is_faster else ()
 
     def passes(self, depth: int) -> list[Pass]:
         if depth == 0:

@@ -19,6 +19,7 @@ DRAFTERS: dict[str, Callable[[SpeculativeConfig, Any, Model, Kernels], Drafter]]
     "draft_model": DraftModel.build,
     "eagle": Eagle.build,
     "eagle3": Eagle.build,
+    "mtp": Eagle.build,
     "dflash": BlockDrafter.build,
     "dspark": BlockDrafter.build,
 }

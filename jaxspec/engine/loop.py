@@ -3,20 +3,22 @@
 import contextlib
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 import jax
 
 from jaxspec.drafters.needs import DrafterNeeds
-from jaxspec.engine.device.programs import Kind, Shape
+from jaxspec.engine.device.programs import RESTORE_SNAPSHOT, SAVE_SNAPSHOT, Kind, Shape
 from jaxspec.engine.device.runner import Runner
 from jaxspec.engine.device.transfer import StepOutput
+from jaxspec.engine.pacing import Pacer
 from jaxspec.engine.request import Request, Sink
 from jaxspec.engine.results import Counters, Results
 from jaxspec.engine.scheduling.batches import Decode, Prefill
 from jaxspec.engine.scheduling.depth import AdaptiveDepth, FixedDepth
 from jaxspec.engine.scheduling.scheduler import Scheduler
+from jaxspec.engine.stand_ins import StandIns
 
 
 @dataclass(frozen=True)
@@ -46,17 +48,27 @@ class Loop:
     def __init__(self, runner: Runner, policy: Policy) -> None:
         self.runner, self.policy, self.limits = runner, policy, runner.limits
         self.depth = self._depth_policy()
+        self.stand_ins = StandIns(runner, self.depth, lambda: self.scheduler)
         self.scheduler = self._new_scheduler()
         self.counters = Counters()
         self._in_flight: deque[_PendingStep] = deque()
         self._last_result_at = 0.0
+        self._pacer = Pacer()
         self._sinks: dict[Request, Sink] = {}  # Has an entry for each unfinished request.
+        self.why_paused: str | None = None  # If it is set, open requests wait and new ones are refused with it.
+
+    @property
+    def open_requests(self) -> Collection[Request]:
+        return self._sinks.keys()
 
     @property
     def has_work(self) -> bool:
-        return bool(self._sinks or self._in_flight)
+        return self.why_paused is None and bool(self._sinks or self._in_flight)
 
     def add(self, requests: Iterable[Request], sink: Sink) -> None:
+        if self.why_paused is not None:
+            sink(ValueError(self.why_paused))
+            return
         for request in requests:
             if not request.finished:  # An abort from another thread may have arrived first.
                 self._sinks[request] = sink
@@ -68,6 +80,20 @@ class Loop:
                 request.finish("abort")
                 self._sinks.pop(request, None)
                 self.scheduler.release(request)
+                self.counters.timings.finished["abort"] += 1
+
+    def end(self, requests: Iterable[Request]) -> None:
+        """Aborts the requests that are open, and gives each a last update that says so."""
+        for request in list(requests):
+            if sink := self._sinks.get(request):
+                self.abort([request])
+                sink(request.take_update())
+
+    def forget_cache(self) -> None:
+        """Empties the prefix cache. Running requests are computed again from their tokens. No step may be in flight."""
+        self.runner.forget_images()
+        old = self._renew_scheduler()
+        self.scheduler.waiting.extend([*old.running, *old.waiting])
 
     def step(self) -> None:
         """Launches steps until enough are in flight, then waits for the oldest and delivers its results."""
@@ -85,29 +111,34 @@ class Loop:
         limits = self.limits
         kinds: list[Kind] = ["prefill", "score_prompts"]
         kinds += ["prefill_drafter"] if self.policy.drafter.has_cache else []
-        shapes = []
+        shapes = [SAVE_SNAPSHOT, RESTORE_SNAPSHOT] if limits.num_snapshots else []
         for width in limits.page_buckets:
             shapes += [Shape(kind, size, width) for kind in kinds for size in limits.segment_buckets]
             shapes += [Shape("decode", rows, width, k) for rows in limits.row_buckets for k in self.depth.depths(rows)]
         if with_grammars:
             shapes += [shape._replace(has_grammars=True) for shape in shapes if shape.kind in ("prefill", "decode")]
-        return shapes
+        # They are traced one after another, so a warm-up ends soonest if those that compile quickly come last.
+        return sorted(shapes, key=lambda shape: (shape.kind != "decode", shape.kind != "prefill", shape.size))
 
-    def warm_up(self, is_cancelled: Callable[[], bool], with_grammars: bool) -> None:
+    def warm_up(self, is_cancelled: Callable[[], bool], with_grammars: bool, with_images: bool) -> None:
+        self.stand_ins.compiler.cancel()
         self.runner.warm_up(self.shapes(with_grammars), is_cancelled)
+        if with_images and not is_cancelled():
+            self.runner.warm_up_images()
 
     def abort_all(self, error: BaseException) -> None:
-        """Sends `error` to the open requests, ends them, and waits for the device."""
+        """Sends `error` to the open requests, ends them, and waits for the device. It is called at exit."""
         open_requests = list(self._sinks)
         self._fail_open_requests(error)
         self.abort(open_requests)
         self.discard_pending_steps()
+        self.stand_ins.is_enabled = False  # Python cannot start a thread at exit.
+        self.stand_ins.compiler.cancel()
 
     def reset_after_error(self, error: BaseException) -> None:
         """Fails every open request and starts from an empty state, because a failed step may have lost the old one."""
         self._fail_open_requests(error)
-        old, self.scheduler = self.scheduler, self._new_scheduler()
-        self.scheduler.num_preemptions = old.num_preemptions
+        self._renew_scheduler()
         self.discard_pending_steps()
         self.runner.reset()
 
@@ -115,14 +146,18 @@ class Loop:
         """Sends `error` to the open requests, and frees the device's memory once the device is idle."""
         self._fail_open_requests(error)
         self.discard_pending_steps()
+        self.stand_ins.compiler.cancel()
         self.runner.close()
 
     def _launch(self, batch: Prefill | Decode) -> None:
         programs = self.runner.programs.compiled
         num_programs, now = len(programs), time.perf_counter()
+        for lease in batch.admitted if isinstance(batch, Prefill) else ():
+            lease.request.admitted_at = lease.request.admitted_at or now
+        batch = self.stand_ins.assign(batch)
         output = self.runner.launch(batch)
         self._in_flight.append(_PendingStep(batch, output, now, isinstance(batch, Decode) and not batch.catch_up))
-        if len(programs) > num_programs:
+        if len(programs) > num_programs or self.stand_ins.compiler.is_busy:
             for pending in self._in_flight:
                 pending.is_timed = False
 
@@ -139,9 +174,10 @@ class Loop:
             seconds = self._last_result_at - started if pending.is_timed and results.accepted else None
             self.depth.record(len(batch.leases), batch.context, batch.depth, results.accepted, seconds)
         for request in results.to_report:
-            update = request.take_update()
-            sink = self._sinks.pop(request) if request.finished else self._sinks[request]
-            sink(update)
+            if self._pacer.take_turn(request, self._last_result_at):
+                update = request.take_update()
+                sink = self._sinks.pop(request) if request.finished else self._sinks[request]
+                sink(update)
 
     def _fail_open_requests(self, error: BaseException) -> None:
         sinks, self._sinks = self._sinks, {}
@@ -151,13 +187,20 @@ class Loop:
     def discard_pending_steps(self) -> None:
         """Waits until the device is idle. The arrays of a failed step raise when awaited, which no longer matters."""
         outputs = [pending.output for pending in self._in_flight]
-        for array in jax.tree.leaves((outputs, self.runner.state, self.runner.grammars)):
+        for array in jax.tree.leaves((outputs, self.runner.state, self.runner.snapshots, self.runner.grammars)):
             with contextlib.suppress(Exception):
                 array.block_until_ready()
         self._in_flight.clear()
 
+    def _renew_scheduler(self) -> Scheduler:
+        """Returns the old one."""
+        old, self.scheduler = self.scheduler, self._new_scheduler()
+        self.scheduler.num_preemptions = old.num_preemptions
+        return old
+
     def _new_scheduler(self) -> Scheduler:
-        return Scheduler(self.limits, self.policy.drafter, self.depth.choose, self.policy.caches_prefixes)
+        policy, sizes = self.policy, self.stand_ins
+        return Scheduler(self.limits, policy.drafter, sizes.choose_depth, policy.caches_prefixes, sizes.choose_segments)
 
     def _depth_policy(self) -> FixedDepth:
         runner, programs = self.runner, self.runner.programs

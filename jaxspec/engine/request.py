@@ -1,14 +1,15 @@
 """The host's record of one sample of one prompt, and the updates that callers receive about it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from jaxspec.grammar.tables import Grammar
-from jaxspec.outputs import FinishReason, SpeculativeMetrics
+from jaxspec.images.placed import PlacedImage
+from jaxspec.outputs import FinishReason, Logprob, SpeculativeMetrics, sum_metrics
 from jaxspec.sampling_params import SamplingParams
 from jaxspec.text.detokenizer import Detokenizer
 
-Scores = dict[int, tuple[float, int]]  # Maps a token id to its logprob and rank.
+Scores = dict[int, Logprob]  # By token id.
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,21 @@ class Update:
         return self.token_ids[:-1] if self.request.hides_stop_id(ends_on_stop_id) else self.token_ids
 
 
+def merge_updates(updates: list[Update]) -> Update:
+    """Joins consecutive updates of one request."""
+    first, last = updates[0], updates[-1]
+    if first is last:
+        return first
+    return replace(
+        last,
+        token_ids=[token for update in updates for token in update.token_ids],
+        text=None if last.text is None else "".join(update.text or "" for update in updates),
+        logprobs=[scores for update in updates for scores in update.logprobs],
+        prompt_logprobs=first.prompt_logprobs,
+        speculation=sum_metrics([update.speculation for update in updates]),
+    )
+
+
 # Receives the updates of some requests, or the error that ended all of them. It runs on the engine's thread, so it
 # must neither block nor raise.
 Sink = Callable[[Update | BaseException], None]
@@ -52,11 +68,18 @@ class Request:
     stop_ids: frozenset[int] = frozenset()  # The user's stop ids, and the model's unless `ignore_eos` is set.
     prediction: list[int] = field(default_factory=list)
     early_banned_ids: frozenset[int] = frozenset()  # Banned until `min_tokens`: the stop ids and all end tokens.
+    bad_words: list[list[int]] = field(default_factory=list)
     grammar: Grammar | None = None
+    images: tuple[PlacedImage, ...] = ()
     synthetic_rates: tuple[float, ...] = ()
     wants_prompt_logprobs: bool = False
     detokenizer: Detokenizer | None = None  # Set only for a stream or a request with stop strings.
+    token_text: Callable[[int], str] | None = None  # Gives logprobs their `decoded_token`, if text is wanted.
+    prompt_id: object = field(default_factory=object)  # The samples of one prompt have the same.
+    system_length: int = 0  # How many tokens precede a chat's first user message, if the prefix cache needs to know.
     streams: bool = False  # Whether each step gives an update. Otherwise only the last one does.
+    is_interactive: bool = False  # Whether someone probably waits for it, and will send another. See `StandIns`.
+    takes_turns: bool = False  # Whether its stream may skip steps while many others run. See `Pacer`.
 
     prompt_length: int = field(init=False)
     finish_reason: FinishReason | None = None
@@ -66,6 +89,11 @@ class Request:
     speculation: SpeculativeMetrics = field(default_factory=SpeculativeMetrics)  # Since the last update.
     num_cached_tokens: int | None = None  # Counted when the request is first admitted.
     page_hashes: list[bytes] = field(default_factory=list)
+    submitted_at: float = 0.0  # This and the next four are times from `time.perf_counter`.
+    admitted_at: float | None = None
+    first_token_at: float | None = None
+    last_token_at: float = 0.0
+    next_turn_at: float = 0.0
     _num_reported: int = 0  # The number of output tokens in earlier updates.
 
     def __post_init__(self) -> None:
@@ -99,6 +127,9 @@ class Request:
         elif finish_reason is not None:
             self.finish(finish_reason, error)
         return len(tokens)
+
+    def scored(self, token: int, logprob: float, rank: int) -> Logprob:
+        return Logprob(logprob, rank, None if self.token_text is None else self.token_text(token))
 
     def hides_stop_id(self, ends_on_stop_id: bool) -> bool:
         """As in vLLM, the token that stops a request stays among its ids but is left out of its text."""

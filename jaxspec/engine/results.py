@@ -1,5 +1,6 @@
 """Copies a step's results into its requests, and updates the counters."""
 
+import time
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,16 +9,18 @@ from jaxspec.engine.device.transfer import StepOutput
 from jaxspec.engine.request import Request, Scores
 from jaxspec.engine.scheduling.batches import Decode, Prefill
 from jaxspec.engine.scheduling.scheduler import Scheduler
+from jaxspec.engine.timings import Timings
 from jaxspec.outputs import FinishReason, SpeculativeMetrics
 from jaxspec.sampling.logprobs import Logprobs
 from jaxspec.sampling.rows import NO_TOKEN
 from jaxspec.step.state import Finish
 
+NOT_FINITE = "the model's logits were not finite"
 ENDINGS: dict[int, tuple[FinishReason | None, str | None]] = {
     Finish.NOT_YET: (None, None),
     Finish.STOP: ("stop", None),
     Finish.LENGTH: ("length", None),
-    Finish.NOT_FINITE: ("error", "the model's logits were not finite"),
+    Finish.NOT_FINITE: ("error", NOT_FINITE),
     Finish.NO_TOKEN_ALLOWED: ("error", "the grammar allows none of the model's tokens after this text"),
 }
 
@@ -32,6 +35,7 @@ class Counters:
     rounds_with_drafts: int = 0  # Both `rounds_with_*` counters exclude each request's last round.
     rounds_with_accepted: int = 0
     speculation: SpeculativeMetrics = field(default_factory=SpeculativeMetrics)
+    timings: Timings = field(default_factory=Timings)
 
     @property
     def rounds(self) -> int:
@@ -52,6 +56,7 @@ class Results:
         self.accepted: list[int] = []  # The number of accepted drafts for each row that has not finished.
         self.to_report: list[Request] = []  # The requests whose callers are due an update.
         self._logprobs: Logprobs | None = None
+        self._received_at = time.perf_counter()
 
     def deliver_prefill(self, batch: Prefill) -> None:
         limits, first_token = self.scheduler.limits, 0
@@ -89,9 +94,10 @@ class Results:
         tokens = self.tokens[row]
         kept = request.extend(tokens, *ENDINGS[self.finish[row]])
         self.counters.generated_tokens += kept
+        self.counters.timings.record_tokens(request, self._received_at)
         if (count := request.params.logprobs) is not None:
             self._logprobs = self._logprobs or self.output.logprobs.to_host()
-            request.logprobs += [_scores(self._logprobs, (row, i), tokens[i], count) for i in range(kept)]
+            request.logprobs += [_scores(request, self._logprobs, (row, i), tokens[i], count) for i in range(kept)]
         if request.finished or (request.streams and kept):
             self.to_report.append(request)
         return kept
@@ -101,7 +107,9 @@ class Results:
         logprobs, width = self.output.prompt_logprobs.to_host(), self.scheduler.limits.segment_width
         for position in range(len(request.prompt_logprobs), min(end, request.prompt_length - 1)):
             index, token = divmod(position + offset, width), request.tokens[position + 1]
-            request.prompt_logprobs.append(_scores(logprobs, index, token, request.params.prompt_logprobs or 0))
+            request.prompt_logprobs.append(
+                _scores(request, logprobs, index, token, request.params.prompt_logprobs or 0)
+            )
 
 
 def _without_padding(tokens: np.ndarray) -> list[list[int]]:
@@ -115,8 +123,12 @@ def _count_round(metrics: SpeculativeMetrics, max_depth: int, drafted: int, acce
     metrics.num_draft_tokens += max(drafted, accepted)  # Synthetic acceptance can accept more than was drafted.
 
 
-def _scores(logprobs: Logprobs, index: tuple[int, int], token: int, count: int) -> Scores:
+def _scores(request: Request, logprobs: Logprobs, index: tuple[int, int], token: int, count: int) -> Scores:
     """Returns the entry of the chosen token, followed by those of the `count` most likely allowed tokens."""
-    top = zip(logprobs.top_ids[index][:count].tolist(), logprobs.top[index][:count].tolist(), strict=True)
-    scores = {token: (logprobs.chosen[index].item(), logprobs.rank[index].item())}
-    return scores | {other: (logprob, rank) for rank, (other, logprob) in enumerate(top, 1) if logprob > -np.inf}
+    scores = {token: request.scored(token, logprobs.chosen.item(*index), logprobs.rank.item(*index))}
+    if count:
+        top = zip(logprobs.top_ids[index][:count].tolist(), logprobs.top[index][:count].tolist(), strict=True)
+        for rank, (other, logprob) in enumerate(top, 1):
+            if logprob > -np.inf:
+                scores[other] = request.scored(other, logprob, rank)
+    return scores

@@ -1,7 +1,6 @@
 """The engine's thread, which owns the loop, the device and every submitted request."""
 
 import atexit
-import contextlib
 import threading
 import time
 import weakref
@@ -41,11 +40,25 @@ class Engine:
 
     def submit(self, requests: Iterable[Request], sink: Sink) -> None:
         """Queues the requests together. The caller must not read their results, which arrive through `sink`."""
-        self._send(partial(self.loop.add, list(requests), sink))
+        listed, now = list(requests), time.perf_counter()
+        for request in listed:
+            request.submitted_at = now
+        self._send(partial(self.loop.add, listed, sink))
 
     def abort(self, requests: Iterable[Request]) -> None:
         """Ends the requests without a last update. This is safe in a finaliser, since it takes no lock."""
         self._thread.messages.put(partial(self.loop.abort, list(requests)))
+
+    def end(self, requests: Iterable[Request]) -> None:
+        """Ends the requests with a last update, whose finish reason is "abort"."""
+        self._thread.messages.put(partial(self.loop.end, list(requests)))
+
+    def check_health(self) -> None:
+        """Raises if the engine is closed, or if it could not start again after its last error."""
+        if self._thread.failure is not None:
+            raise RuntimeError(f"the engine has failed: {self._thread.failure}")
+        if self._thread.stopping or not self._thread.is_alive():
+            raise RuntimeError(CLOSED)
 
     def call(self, job: Callable[[], T]) -> Future[T]:
         """Runs `job` on the engine's thread with no step in flight. If it raises, that counts as an engine error."""
@@ -77,6 +90,7 @@ class _EngineThread(threading.Thread):
         super().__init__(name="jaxspec-engine", daemon=True)
         self.messages: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None stops the thread.
         self.stopping = self.exiting = False
+        self.failure: str | None = None  # Why the last reset after an error failed, if it did.
         # This replaces `join`, which in Python 3.12 reports the thread as ended once a Ctrl-C has interrupted it.
         self._stopped = threading.Event()
         self._loop = loop
@@ -108,7 +122,6 @@ class _EngineThread(threading.Thread):
         self.messages.put(None)
         self._stopped.wait()
         self.join()
-        time.sleep(EXIT_GRACE_SECONDS)
 
     def work_on_callers_thread(self) -> None:
         """Takes the place of the ended thread, so that exit handlers that run later can still generate."""
@@ -127,8 +140,11 @@ class _EngineThread(threading.Thread):
             action()
         except BaseException as error:
             # If the reset fails as well, the next step raises; its requests get that error, and the reset is retried.
-            with contextlib.suppress(Exception):
+            try:
                 self._loop.reset_after_error(error)
+                self.failure = None
+            except Exception as reset_error:
+                self.failure = str(reset_error)
         return True
 
 
@@ -141,9 +157,16 @@ def _run_job(loop: Loop, job: Callable[[], T], future: Future[T]) -> None:
         raise
 
 
+# The first finaliser registers an exit hook that runs all finalisers, and that breaks a trace in progress. Hooks run in
+# reverse order, so this makes it run after ours has waited for the threads that trace.
+weakref.finalize(lambda: None, lambda: None)
+
+
 @atexit.register
 def _prepare_engines_for_exit() -> None:
     """XLA aborts the process if a step is still running when JAX shuts down. This hook runs before JAX's own."""
-    for thread in threading.enumerate():
-        if isinstance(thread, _EngineThread):
-            thread.prepare_for_exit()
+    threads = [thread for thread in threading.enumerate() if isinstance(thread, _EngineThread)]
+    for thread in threads:
+        thread.prepare_for_exit()
+    if threads:
+        time.sleep(EXIT_GRACE_SECONDS)

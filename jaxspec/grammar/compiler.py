@@ -1,6 +1,5 @@
 """Compiles an expression for one vocabulary, and keeps the recent results."""
 
-import re
 import reprlib
 import threading
 from functools import partial
@@ -21,14 +20,16 @@ from jaxspec.grammar.expressions import (
     Marker,
     Regex,
     Repeat,
+    Tags,
     Text,
 )
 from jaxspec.grammar.hints import find_hints
 from jaxspec.grammar.languages import ANY_TEXT
 from jaxspec.grammar.nfa import NUM_BYTES, Nfa, symbol_range
-from jaxspec.grammar.patterns import UnsupportedPattern, pattern_language
+from jaxspec.grammar.patterns import UnsupportedPattern, holding_any, pattern_language
 from jaxspec.grammar.spelling import add_language, add_text
 from jaxspec.grammar.tables import Grammar
+from jaxspec.grammar.tags import TaggedObjects
 from jaxspec.grammar.token_classes import classify
 from jaxspec.grammar.vocabulary import Vocabulary
 
@@ -93,10 +94,11 @@ class _Builder:
                 except UnsupportedPattern as error:
                     raise ValueError(f"the regex {reprlib.repr(pattern)} cannot be enforced: {error}") from None
             case FreeText(markers):
-                with_marker = "|".join(map(re.escape, markers)) or "(?!)"
-                add_language(nfa, source, target, ANY_TEXT - pattern_language(with_marker, anywhere=True))
+                add_language(nfa, source, target, ANY_TEXT - holding_any(markers))
             case Json():
                 Documents(nfa, expression).add_document(source, target)
+            case Tags():
+                TaggedObjects(nfa, expression, self.add).add_document(source, target)
             case Braces(part):
                 nfa.call(source, target, expression, partial(self._add_braces, part))
             case Concat(parts):

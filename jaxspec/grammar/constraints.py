@@ -155,6 +155,11 @@ class Constraints:
         return ANY_TEXT - forbidden
 
     @property
+    def may_be_empty(self) -> bool:
+        """Whether an object may have no properties."""
+        return self.count_range("properties")[0] == 0 and not self.required
+
+    @property
     def lists_properties(self) -> bool:
         return bool(self._values("properties"))
 

@@ -11,13 +11,17 @@ from jaxspec.grammar.expressions import Json
 from jaxspec.grammar.languages import Language
 from jaxspec.grammar.nfa import Nfa, symbols_of
 from jaxspec.grammar.overlap import check_one_of
+from jaxspec.grammar.patterns import holding_any
 from jaxspec.grammar.schemas import Schema, cases
 from jaxspec.grammar.spelling import add_language, add_text
 
 MAX_INDENT = 24  # Unlimited whitespace would let a model pad until `max_tokens`.
 MAX_UNIQUE_CHOICES = 8  # `uniqueItems` needs a state for every subset of the choices.
+MAX_STATES_WITH_WHOLE_TAGS = 66  # A `maxLength` of 64 has this many.
 
 _QUOTE = symbols_of(b'"')
+
+AddString = Callable[[int, int, str | Language], None]
 
 
 class Documents:
@@ -30,7 +34,8 @@ class Documents:
         root = Schema("#", json.loads(self.options.schema))
         self._add_value(self._after_gap(source), target, (root,))
 
-    def _add_value(self, source: int, target: int, schemas: Schemas) -> None:
+    def _add_value(self, source: int, target: int, schemas: Schemas, add_string: AddString | None = None) -> None:
+        add_string = add_string or self._add_string
         for case in cases(schemas):
             value = Constraints(case.schemas)
             check_one_of(case, value)
@@ -39,7 +44,7 @@ class Documents:
                     self.nfa.call(source, target, (self.options, kind, value), functools.partial(add, value))
             if value.scalars is not None:
                 for scalar in value.scalars:
-                    self._add_scalar(source, target, scalar)
+                    (add_string if isinstance(scalar, str) else self._add_scalar)(source, target, scalar)
                 continue
             for scalar in (None, True, False):
                 if type_of(scalar) in value.types:
@@ -47,18 +52,29 @@ class Documents:
             if "integer" in value.types:
                 add_language(self.nfa, source, target, value.numerals)
             if "string" in value.types:
-                self._add_rest_of_string(self.nfa.after(source, b'"'), target, value.strings)
+                add_string(source, target, value.strings)
 
     def _add_scalar(self, source: int, target: int, value: Any) -> None:
         if isinstance(value, str):
-            self._add_rest_of_string(self.nfa.after(source, b'"'), target, value)
+            self._add_string(source, target, value)
         else:
             # Older drafts do not count 1.0 as an integer, so a whole number is written without a point.
             is_whole = type_of(value) == "integer"
             add_text(self.nfa, source, target, json.dumps(int(value) if is_whole else value))
 
+    def _add_string(self, source: int, target: int, content: str | Language) -> None:
+        self._add_rest_of_string(self.nfa.after(source, b'"'), target, content)
+
+    def _writable(self, content: str | Language) -> Language:
+        """Leaves out the strings that hold a forbidden text. Each state is multiplied by those texts' lengths, so in a
+        large language their first two characters are forbidden instead."""
+        if isinstance(content, str):
+            return Language.of_words([] if any(text in content for text in self.options.without) else [content])
+        is_large = len(content.accepting) > MAX_STATES_WITH_WHOLE_TAGS
+        return content - holding_any(text[:2] if is_large else text for text in self.options.without)
+
     def _add_rest_of_string(self, source: int, target: int, content: str | Language) -> None:
-        end = self.nfa.state()
+        end, content = self.nfa.state(), self._writable(content) if self.options.without else content
         if isinstance(content, str):
             add_text(self.nfa, source, end, content, in_json=True)
         else:
@@ -109,11 +125,34 @@ class Documents:
                         self._add_scalar(before_item, after[used | 1 << index], scalar)
 
     def _add_object(self, members: Constraints, source: int, target: int) -> None:
-        """Listed properties come in the schema's order, since any order would need a state for every subset."""
-        nfa, (least, most) = self.nfa, members.count_range("properties")
+        nfa = self.nfa
         opened, closing = nfa.after(source, b"{"), self._before_closing(b"}", target)
-        if least == 0 and not members.required:
+        if members.may_be_empty:
             nfa.edge(opened, symbols_of(b"}"), target)
+
+        def add_member(in_name: int, name: str | Language, value: Schemas) -> int:
+            self._add_rest_of_string(in_name, after_name := nfa.state(), name)
+            self._add_value(self._after_colon(after_name), after_value := nfa.state(), value)
+            return after_value
+
+        def after_separator(after_value: int) -> int:
+            return self._after_name_quote(nfa.after(after_value, b","), likely_space=True)
+
+        self._add_members(members, self._after_name_quote(opened), closing, add_member, after_separator)
+
+    def _add_members(
+        self,
+        members: Constraints,
+        source: int,
+        target: int,
+        add_member: Callable[[int, str | Language, Schemas], int],
+        after_separator: Callable[[int], int],
+    ) -> None:
+        """Adds one property or more. Both functions take a state, and return the state after what they add.
+
+        Listed properties come in the schema's order, since any order would need a state for every subset.
+        """
+        nfa, (least, most) = self.nfa, members.count_range("properties")
         is_closed = members.lists_properties and not self.options.additional_properties
         others = [] if is_closed else list(members.other_properties())
         if others and least > len(members.required) + 1 and (schema := members.first_with("minProperties")):
@@ -123,30 +162,28 @@ class Documents:
         last_required = max((index for index, name in enumerate(names) if name in members.required), default=-1)
         # Properties are counted only as far as a limit needs it.
         highest_count = least if most is None else most
-        # Maps a count of properties to the state inside the opening quote of the next name.
-        in_name = {0: self._after_name_quote(opened)}
+        # Maps a count of properties to the state where the next one starts.
+        starts = {0: source}
 
         def add_property(name: str | Language, value: Schemas, index: int, count: int, comma: Callable) -> None:
             if most is None or count < most:
-                new_count, after_name, after_value = min(count + 1, highest_count), nfa.state(), nfa.state()
-                self._add_rest_of_string(in_name[count], after_name, name)
-                self._add_value(self._after_colon(after_name), after_value, value)
+                new_count, after_value = min(count + 1, highest_count), add_member(starts[count], name, value)
                 if index >= last_required and new_count >= least:
-                    nfa.skip(after_value, closing)
-                nfa.skip(self._after_name_quote(nfa.after(after_value, b","), likely_space=True), comma(new_count))
+                    nfa.skip(after_value, target)
+                nfa.skip(after_separator(after_value), comma(new_count))
 
         for index, name in enumerate(names):
             following: dict[int, int] = defaultdict(nfa.state)
-            for count, state in in_name.items():
+            for count, state in starts.items():
                 if name in members.allowed_names:
                     add_property(name, members.value_of(name), index, count, following.__getitem__)
                 if name not in members.required:
                     nfa.skip(state, following[count])
-            in_name = following
-        in_name = defaultdict(nfa.state, in_name)
+            starts = following
+        starts = defaultdict(nfa.state, starts)
         for count in range(highest_count + 1 if others else 0):
             for language, value in others:
-                add_property(language, value, len(names), count, in_name.__getitem__)
+                add_property(language, value, len(names), count, starts.__getitem__)
 
     def _after_colon(self, source: int) -> int:
         colon = self.nfa.after(source, b":")

@@ -38,6 +38,20 @@ class Json:
     schema: str  # As JSON text, with its keys in the user's order.
     any_whitespace: bool = True  # If false, the document is on one line.
     additional_properties: bool = True  # If false, an object that lists properties has no others.
+    without: tuple[str, ...] = ()  # No string holds one of these texts.
+
+
+@dataclass(frozen=True)
+class Tags:
+    """An object with one tag for each property, such as `<key=days>3</key>`."""
+
+    values: Json
+    name_pattern: str
+    before_name: "Expression"
+    before_value: "Expression"
+    after_value: "Expression"
+    separator: "Expression"
+    is_trimmed: bool  # Its reader drops whitespace at the ends of a value, so no string has any.
 
 
 @dataclass(frozen=True)
@@ -72,4 +86,4 @@ class Repeat:
     separator: "Expression" = Text("")
 
 
-Expression = Text | Choice | Marker | Regex | Json | FreeText | Braces | Concat | Either | Repeat
+Expression = Text | Choice | Marker | Regex | Json | Tags | FreeText | Braces | Concat | Either | Repeat

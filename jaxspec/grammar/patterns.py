@@ -49,6 +49,10 @@ def pattern_language(pattern: str, *, anywhere: bool = False, wide: bool = False
     return Language.explore(threads, program.bounds, lambda each, code: program.step(each, code) or None, _accepts)
 
 
+def holding_any(texts: Iterable[str]) -> Language:
+    return pattern_language("|".join(map(re.escape, texts)) or "(?!)", anywhere=True)
+
+
 class _Node(NamedTuple):
     """It reads one of its `characters`, or reads nothing if they are None, and then goes on at each of `following`."""
 

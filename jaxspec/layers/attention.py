@@ -4,13 +4,13 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxspec.layers.config import DecoderConfig
-from jaxspec.layers.linear import BY_INPUT, BY_OUTPUT, Linear, ResidualLinear, linear_weights, norm_weight, rms_norm
+from jaxspec.layers.linear import BY_INPUT, BY_OUTPUT, Linear, ResidualLinear, linear_weights
 from jaxspec.specs.token_batch import Flat, TokenBatch
 from jaxspec.specs.weights import Weights, WeightSpec
 from jaxspec_kernels import Kernels
 from jaxspec_kernels.attention import KVPages, Segments, paged_attention
 from jaxspec_kernels.linear import Norm
-from jaxspec_kernels.qkv import Rotation, project_and_write, split_heads
+from jaxspec_kernels.qkv import Heads, Rotation, project_and_write, split_heads
 
 WriteIndices = Int[Array, "tokens"]
 
@@ -18,7 +18,7 @@ WriteIndices = Int[Array, "tokens"]
 def attention_projections(layer: str, published_layer: str, config: DecoderConfig, inputs: int) -> list[WeightSpec]:
     queries, keys = config.num_heads * config.head_dim, config.num_kv_heads * config.head_dim
     name, module = f"{layer}.attention", f"{published_layer}.self_attn"
-    qkv = {f"{module}.q_proj": queries, f"{module}.k_proj": keys, f"{module}.v_proj": keys}
+    qkv = {f"{module}.q_proj": queries * (1 + config.has_gate), f"{module}.k_proj": keys, f"{module}.v_proj": keys}
     out = {f"{module}.o_proj": config.hidden_size}
     return [
         *linear_weights(f"{name}.qkv", qkv, inputs, bias=config.qkv_bias, shard_axis=BY_OUTPUT),
@@ -28,7 +28,7 @@ def attention_projections(layer: str, published_layer: str, config: DecoderConfi
 
 def qk_norm_weights(layer: str, published_layer: str, config: DecoderConfig) -> list[WeightSpec]:
     return [
-        norm_weight(f"{layer}.attention.{norm}", f"{published_layer}.self_attn.{norm}", config.head_dim)
+        config.norm_weight(f"{layer}.attention.{norm}", f"{published_layer}.self_attn.{norm}", config.head_dim)
         for norm in (("q_norm", "k_norm") if config.qk_norm else ())
     ]
 
@@ -40,40 +40,45 @@ def write_indices_of(batch: TokenBatch, pages: KVPages, kernels: Kernels) -> Wri
 
 
 class Attention(nnx.Module):
-    """Paged attention. Draft networks and training run their own attention between `project_in` and `project_out`."""
+    """Paged attention. Draft networks and training run their own attention between `heads` and `project_out`."""
 
     def __init__(self, weights: Weights, layer: str, config: DecoderConfig, kernels: Kernels) -> None:
-        eps, has_norm = config.rms_norm_eps, f"{layer}.attention_norm.weight" in weights  # not in EAGLE's layer 0
-        self.norm = rms_norm(weights, f"{layer}.attention_norm", eps) if has_norm else None
-        self.qkv = Linear(weights, f"{layer}.attention.qkv", kernels)
+        has_norm = f"{layer}.attention_norm.weight" in weights  # not in EAGLE's layer 0
+        self.norm = config.norm(weights, f"{layer}.attention_norm") if has_norm else None
+        self.qkv = Linear(weights, f"{layer}.attention.qkv", kernels, config.fp8.activations)
         self.q_norm, self.k_norm = (
-            rms_norm(weights, f"{layer}.attention.{part}_norm", eps) if config.qk_norm else None for part in "qk"
+            config.norm(weights, f"{layer}.attention.{part}_norm") if config.qk_norm else None for part in "qk"
         )
-        self.out = ResidualLinear(weights, f"{layer}.attention.out", config.num_heads * config.head_dim, kernels)
+        attended = config.num_heads * config.head_dim
+        self.out = ResidualLinear(weights, f"{layer}.attention.out", attended, kernels, config.fp8.activations)
         self.kv_heads, self.head_dim, self.kernels = config.num_kv_heads // self.out.shards, config.head_dim, kernels
+        self.has_gate = config.has_gate
 
     def __call__(
         self, x: Flat, pages: KVPages, segments: Segments, width: int, rotation: Rotation, write_indices: WriteIndices
     ) -> tuple[Flat, KVPages]:
         assert self.norm is not None
-        q, pages = project_and_write(
-            x, self.qkv.projection, self.norm, self._qk_norms, rotation, pages, write_indices, kernels=self.kernels
+        operands = x, self.qkv.projection, self.norm, self._qk_norms, rotation, pages, write_indices
+        q, gate, pages = project_and_write(
+            *operands, has_gate=self.has_gate, fp8_input=self.qkv.fp8_input, kernels=self.kernels
         )
-        return self.project_out(x, paged_attention(q, pages, segments, width, kernels=self.kernels)), pages
+        return self.project_out(x, paged_attention(q, pages, segments, width, gate=gate, kernels=self.kernels)), pages
 
-    def project_in(self, x: Array, rotation: Rotation, *, is_normed: bool = False) -> tuple[Array, Array, Array]:
-        """Queries, keys and values, each `[*tokens, heads, dim]`."""
-        projected = self.qkv(x, norm=None if is_normed else self.norm)
-        return split_heads(projected, self.kv_heads, self._qk_norms, rotation)
+    def heads(self, x: Array, rotation: Rotation, *, is_normed: bool = False) -> Heads:
+        return self._split(self.qkv(x, norm=None if is_normed else self.norm), rotation)
 
     def keys_and_values(self, normed: Array, rotation: Rotation) -> tuple[Array, Array]:
         query_rows = len(self.qkv.projection.weight) - 2 * self.kv_heads * self.head_dim
-        return split_heads(self.qkv(normed, skip=query_rows), self.kv_heads, self._qk_norms, rotation)[1:]
+        return self._split(self.qkv(normed, skip=query_rows), rotation)[1:3]
 
     def project_out(
         self, residual: Float[Array, "*tokens hidden"], attended: Float[Array, "*tokens heads dim"]
     ) -> Float[Array, "*tokens hidden"]:
         return self.out.add_to(residual, attended.reshape(*residual.shape[:-1], -1))
+
+    def _split(self, projected: Array, rotation: Rotation) -> Heads:
+        vectors = projected.reshape(*projected.shape[:-1], -1, self.head_dim)
+        return split_heads(vectors, self.kv_heads, self._qk_norms, rotation, has_gate=self.has_gate)
 
     @property
     def _qk_norms(self) -> tuple[Norm, Norm] | None:

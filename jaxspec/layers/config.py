@@ -1,12 +1,23 @@
 """The sizes and options of a stack of decoder layers."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 from jaxtyping import Array
 
+from jaxspec.layers.linear import norm_weight, rms_norm
 from jaxspec.layers.rope import RopeScaling, rotation_at
 from jaxspec.specs.caches import PagedKV
+from jaxspec.specs.weights import Weights, WeightSpec
+from jaxspec_kernels.linear import Norm
 from jaxspec_kernels.qkv import Rotation
+
+
+class Fp8Use(NamedTuple):
+    """What the layers round to FP8 as they run. The engine's options set it, and no checkpoint does."""
+
+    activations: bool = False  # the inputs of FP8 weights
+    kv_cache: bool = False
 
 
 @dataclass(frozen=True)
@@ -29,13 +40,29 @@ class DecoderConfig:
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
+    rotary_dim: int | None = None  # set if RoPE turns only the first features of a head
+    has_gate: bool = False  # each query comes with a gate, whose sigmoid multiplies the attention's output
+    norms_add_one: bool = False  # norms multiply by 1 + weight
+    fp8: Fp8Use = field(default=Fp8Use(), metadata={"stored": False})
 
     @property
     def attention_cache(self) -> PagedKV:
-        return PagedKV(self.num_heads, self.num_kv_heads, self.head_dim)
+        return PagedKV(self.num_heads, self.num_kv_heads, self.head_dim, self.fp8.kv_cache)
+
+    def using_fp8(self, use: Fp8Use) -> Any:
+        return replace(self, fp8=use)
 
     def rotation(self, positions: Array) -> Rotation:
-        return rotation_at(positions, self.head_dim, self.rope_theta, self.rope_scaling)
+        return rotation_at(positions, self.rotary_dim or self.head_dim, self.rope_theta, self.rope_scaling)
+
+    def norm_weight(self, name: str, published_module: str, size: int) -> WeightSpec:
+        return replace(norm_weight(name, published_module, size), init="zeros" if self.norms_add_one else "ones")
+
+    def norm(self, weights: Weights, name: str) -> Norm:
+        return replace(rms_norm(weights, name, self.rms_norm_eps), adds_one=self.norms_add_one)
+
+    def standard_name(self, name: str) -> str:
+        return name
 
     def ignores_tensor(self, name: str) -> bool:
         """Older checkpoints store RoPE's frequencies, which `rotation` computes."""

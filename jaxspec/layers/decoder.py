@@ -1,6 +1,7 @@
 """A decoder layer: attention, then an MLP."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 from flax import nnx
@@ -8,12 +9,11 @@ from jaxtyping import Array
 
 from jaxspec.layers.attention import Attention, WriteIndices, attention_projections, qk_norm_weights
 from jaxspec.layers.config import DecoderConfig
-from jaxspec.layers.linear import norm_weight
 from jaxspec.layers.mlp import MLP, mlp_projections
 from jaxspec.specs.token_batch import Flat
 from jaxspec.specs.weights import Weights, WeightSpec
 from jaxspec_kernels import Kernels
-from jaxspec_kernels.attention import KVPages, Segments
+from jaxspec_kernels.attention import KVPages, Segments, apply_gate
 from jaxspec_kernels.qkv import Rotation
 
 
@@ -21,7 +21,7 @@ def decoder_layer_weights(
     layer: str, published_layer: str, config: DecoderConfig, *, qkv_inputs: int | None = None, has_norm: bool = True
 ) -> list[WeightSpec]:
     """Random weights are drawn in this order, so changing it would change the text for a seed."""
-    hidden = config.hidden_size
+    hidden, norm_weight = config.hidden_size, config.norm_weight
     return [
         *([norm_weight(f"{layer}.attention_norm", f"{published_layer}.input_layernorm", hidden)] if has_norm else []),
         norm_weight(f"{layer}.mlp_norm", f"{published_layer}.post_attention_layernorm", hidden),
@@ -42,6 +42,11 @@ class DecoderLayer(nnx.Module):
     ) -> tuple[Flat, KVPages]:
         x, pages = self.attention(x, pages, segments, width, rotation, write_indices)
         return self.mlp(x), pages
+
+    def attending(self, x: Array, rotation: Rotation, attend: Callable[[Array, Array, Array], Array]) -> Array:
+        """The whole layer, with the caller's attention over its queries, keys and values."""
+        q, k, v, gate = self.attention.heads(x, rotation)
+        return self.project_out_and_mlp(x, apply_gate(attend(q, k, v), gate))
 
     def project_out_and_mlp(self, residual: Array, attended: Array) -> Array:
         """The rest of the layer, for a caller that has computed the attention itself."""

@@ -46,27 +46,27 @@ def rms_norm(weights: Weights, name: str, eps: float) -> Norm:
 
 
 class Linear(nnx.Module):
-    def __init__(self, weights: Weights, name: str, kernels: Kernels) -> None:
+    def __init__(self, weights: Weights, name: str, kernels: Kernels, fp8_input: bool = False) -> None:
         scale, bias = weights.get(f"{name}.scale"), weights.get(f"{name}.bias")
         self.projection = nnx.data(Projection(weights[f"{name}.weight"], scale, bias))
-        self.kernels = kernels
+        self.kernels, self.fp8_input = kernels, fp8_input
 
     def __call__(self, x: Float[Array, "*tokens inputs"], **fused: Any) -> Float[Array, "*tokens outputs"]:
         """`fused` are the options of `jaxspec_kernels.linear.linear`, such as a norm to apply first."""
-        return linear(x, self.projection, kernels=self.kernels, **fused)
+        return linear(x, self.projection, kernels=self.kernels, fp8_input=self.fp8_input, **fused)
 
 
 class ResidualLinear(Linear):
     """A projection whose output is added to the residual stream. Several devices each take a part of its inputs."""
 
-    def __init__(self, weights: Weights, name: str, inputs: int, kernels: Kernels) -> None:
-        super().__init__(weights, name, kernels)
+    def __init__(self, weights: Weights, name: str, inputs: int, kernels: Kernels, fp8_input: bool) -> None:
+        super().__init__(weights, name, kernels, fp8_input)
         self.shards = inputs // self.projection.weight.shape[BY_INPUT]
 
     def add_to(self, residual: Float[Array, "*tokens outputs"], x: Float[Array, "*tokens inputs"]) -> Array:
         if self.shards == 1:
             return self(x, residual=residual)
         # The bias and the residual are added after the sum over devices, so that they count once.
-        bias = self.projection.bias
-        y = lax.psum(linear(x, self.projection._replace(bias=None), kernels=self.kernels), AXIS)
+        bias, unbiased = self.projection.bias, self.projection._replace(bias=None)
+        y = lax.psum(linear(x, unbiased, kernels=self.kernels, fp8_input=self.fp8_input), AXIS)
         return residual + (y if bias is None else y + bias)

@@ -4,7 +4,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from jaxspec.layers.config import DecoderConfig
-from jaxspec.layers.linear import BY_INPUT, BY_OUTPUT, Linear, ResidualLinear, linear_weights, rms_norm
+from jaxspec.layers.linear import BY_INPUT, BY_OUTPUT, Linear, ResidualLinear, linear_weights
 from jaxspec.specs.weights import Weights, WeightSpec
 from jaxspec_kernels import Kernels
 
@@ -21,9 +21,11 @@ def mlp_projections(layer: str, published_layer: str, config: DecoderConfig) -> 
 
 class MLP(nnx.Module):
     def __init__(self, weights: Weights, layer: str, config: DecoderConfig, kernels: Kernels) -> None:
-        self.norm = rms_norm(weights, f"{layer}.mlp_norm", config.rms_norm_eps)
-        self.gate_up = Linear(weights, f"{layer}.mlp.gate_up", kernels)
-        self.down = ResidualLinear(weights, f"{layer}.mlp.down", config.intermediate_size, kernels)
+        self.norm = config.norm(weights, f"{layer}.mlp_norm")
+        self.gate_up = Linear(weights, f"{layer}.mlp.gate_up", kernels, config.fp8.activations)
+        self.down = ResidualLinear(
+            weights, f"{layer}.mlp.down", config.intermediate_size, kernels, config.fp8.activations
+        )
 
     def __call__(self, x: Float[Array, "*tokens hidden"]) -> Float[Array, "*tokens hidden"]:
         return self.down.add_to(x, self.gate_up(x, norm=self.norm, gated=True))

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Generic, TypeVar
 
@@ -16,14 +16,16 @@ from jaxspec.loading.draft_nets.tensors import match_draft_net_tensors, with_sta
 from jaxspec.loading.files.hub import fetch_folder, fetch_subfolder
 from jaxspec.loading.files.readers import StoredTensor, read_json
 from jaxspec.loading.files.weight_files import draft_net_tensors, model_tensors
-from jaxspec.loading.native.checkpoint import WEIGHTS, is_native, load_native_weights, read_native
+from jaxspec.loading.fp8_config import Fp8Config, parse_fp8_config
+from jaxspec.loading.fp8_tensors import joined_scales, read_widened, stored_scale_shape, usual_scale_shape, with_scales
+from jaxspec.loading.native.checkpoint import WEIGHTS, is_native, load_native_weights, read_native, read_native_scales
 from jaxspec.loading.placement import DEFAULT_PLACEMENT, Placement
 from jaxspec.loading.tensors import Matched, match_tensors
 from jaxspec.models.base import Model, Network
-from jaxspec.models.draft_config import DraftNetConfig
+from jaxspec.models.draft_config import DraftNetConfig, MtpConfig
 from jaxspec.models.families import parse_config
 from jaxspec.models.published import Json
-from jaxspec.specs.weights import Weights
+from jaxspec.specs.weights import ScaleShapes, Weights, WeightSpec
 
 NetworkT = TypeVar("NetworkT", bound=Network, covariant=True)
 
@@ -34,28 +36,49 @@ class Checkpoint(Generic[NetworkT]):
     folder: Path
     config: NetworkT
     end_token_ids: frozenset[int]
+    fp8: Fp8Config | None = None  # what a published config.json declares
 
 
-def open_checkpoint(model: str | os.PathLike, revision: str | None = None) -> Checkpoint[Model]:
+def open_checkpoint(
+    model: str | os.PathLike, revision: str | None = None, *, text_only: bool = False
+) -> Checkpoint[Model]:
     """Fetches only the small files, so that an unsupported model is refused before its weights are downloaded."""
     folder = fetch_folder(model, revision)
     name = os.fspath(model)
     if _is_draft_net(name, folder):
         raise ValueError(f"{name!r} is a drafter's head, which cannot run alone; pass it as speculative_config's model")
-    return open_folder(name, folder)
+    checkpoint = open_folder(name, folder)
+    return replace(checkpoint, config=checkpoint.config.text_only()) if text_only else checkpoint
 
 
 def open_folder(name: str, folder: Path) -> Checkpoint:
     """Opens a published model, or any native checkpoint."""
+    fp8 = None
     if is_native(folder):
         config, end_ids = read_native(folder)
     else:
         raw = read_config(name, folder)
         generation = read_json(path) if (path := folder / "generation_config.json").exists() else {}
         with naming_in_errors(name):
-            config, end_ids = parse_config(raw), _end_token_ids(raw) | _end_token_ids(generation)
+            config, fp8 = parse_config(raw), parse_fp8_config(raw)
+            end_ids = frozenset().union(*map(_end_token_ids, (raw, raw.get("text_config") or {}, generation)))
     # The model cannot generate an id outside its vocabulary, so dropping such an id changes no text.
-    return Checkpoint(name, folder, config, frozenset(token for token in end_ids if token < config.vocab_size))
+    return Checkpoint(name, folder, config, frozenset(token for token in end_ids if token < config.vocab_size), fp8)
+
+
+def stored_scales(checkpoint: Checkpoint, *, random: bool = False) -> ScaleShapes:
+    """Which weights load in FP8. Only the tensors can tell, so this downloads an FP8 checkpoint unless `random`."""
+    specs = checkpoint.config.weights()
+    if is_native(checkpoint.folder):
+        return read_native_scales(checkpoint.folder, specs)
+    if checkpoint.fp8 is None:
+        return {}
+    if random:
+        shapes = {spec.name: usual_scale_shape(spec, checkpoint.fp8) for spec in specs}
+    else:
+        matched = _match_published(checkpoint)
+        shapes = {spec.name: stored_scale_shape(spec, matched[spec.name]) for spec in specs}
+    return {name: shape for name, shape in shapes.items() if shape is not None}
 
 
 def load_weights(checkpoint: Checkpoint, dtype: DTypeLike, placement: Placement = DEFAULT_PLACEMENT) -> Weights:
@@ -63,11 +86,11 @@ def load_weights(checkpoint: Checkpoint, dtype: DTypeLike, placement: Placement 
     if is_native(folder):
         fetch_subfolder(name, folder, WEIGHTS)
         return load_native_weights(folder, network, dtype, placement)
-    matched = _match_published(name, folder, network)
+    matched = _match_published(checkpoint)
     weights: Weights = {}
     # The largest weights go first, so that their temporary copies are gone before memory fills up.
     for spec in sorted(network.weights(), key=lambda spec: -spec.size):
-        weights |= placement.place(spec, _joined(matched[spec.name], spec.dtype or dtype))
+        weights |= placement.place(spec, *_read(spec, matched[spec.name], dtype))
     return weights
 
 
@@ -88,11 +111,12 @@ def naming_in_errors(name: str) -> Iterator[None]:
         raise ValueError(f"cannot run {name!r}: {error}") from None
 
 
-def _match_published(name: str, folder: Path, network: Network) -> Matched:
-    if not isinstance(network, DraftNetConfig):
-        stored = model_tensors(name, folder)
+def _match_published(checkpoint: Checkpoint) -> Matched:
+    name, folder, network = checkpoint.name, checkpoint.folder, checkpoint.config
+    if isinstance(network, MtpConfig) or not isinstance(network, DraftNetConfig):
+        stored = {network.standard_name(key): tensor for key, tensor in model_tensors(name, folder).items()}
         with naming_in_errors(name):
-            return match_tensors(network, stored)
+            return match_tensors(network, with_scales(stored, checkpoint.fp8))
     stored = draft_net_tensors(name, folder)
     with naming_in_errors(name):
         if not stored:
@@ -111,9 +135,12 @@ def _is_draft_net(name: str, folder: Path) -> bool:
     )
 
 
-def _joined(parts: list[StoredTensor], dtype: DTypeLike) -> np.ndarray:
+def _read(spec: WeightSpec, parts: list[StoredTensor], dtype: DTypeLike) -> tuple[np.ndarray, np.ndarray | None]:
+    """A weight's values, and its scales if it stays in FP8."""
     # Join in NumPy, since XLA would compile for each shape. The result is a new array, so JAX need not copy it.
-    return np.concatenate([part.read() for part in parts], dtype=dtype, casting="unsafe")
+    if (scale_shape := stored_scale_shape(spec, parts)) is not None:
+        return np.concatenate([part.read() for part in parts]), joined_scales(spec, parts, scale_shape)
+    return np.concatenate([read_widened(part) for part in parts], dtype=spec.dtype or dtype, casting="unsafe"), None
 
 
 def _end_token_ids(raw: Json) -> frozenset[int]:

@@ -5,17 +5,44 @@ from pathlib import Path
 
 from jaxspec import checks
 from jaxspec.config import SpeculativeConfig
-from jaxspec.loading.checkpoint import Checkpoint, naming_in_errors, open_folder, read_config
+from jaxspec.loading.checkpoint import Checkpoint, naming_in_errors, open_checkpoint, open_folder, read_config
 from jaxspec.loading.draft_nets.config import parse_draft_net_config
 from jaxspec.loading.draft_nets.kind import DRAFT_NET_METHODS, detect_method, may_be_draft_net
 from jaxspec.loading.draft_nets.tensors import has_one_midlayer, match_draft_net_tensors, with_standard_names
-from jaxspec.loading.files.hub import fetch_folder
-from jaxspec.loading.files.weight_files import draft_net_tensors
-from jaxspec.loading.native.checkpoint import is_native
+from jaxspec.loading.files.hub import fetch_folder, fetch_subfolder
+from jaxspec.loading.files.weight_files import draft_net_tensors, listed_tensor_names
+from jaxspec.loading.native.checkpoint import MTP_FOLDER, is_native
 from jaxspec.models.base import Model
-from jaxspec.models.draft_config import DraftNetConfig
+from jaxspec.models.draft_config import MTP_PREFIX, DraftNetConfig
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
+
+
+def open_drafter_of(target: Checkpoint[Model], speculative: SpeculativeConfig | None) -> Checkpoint | None:
+    """The checkpoint that drafts for an engine, if one does."""
+    if speculative is None or speculative.method == "ngram":
+        return None
+    if speculative.method != "mtp":
+        return open_drafter(speculative, target.config)
+    holder = target if speculative.model is None else open_checkpoint(speculative.model, speculative.revision)
+    with naming_in_errors(holder.name):
+        if (head := open_mtp_head(holder)) is None:
+            raise ValueError("method 'mtp' needs an MTP head, and this checkpoint has none; use another drafter")
+        return replace(head, config=_fit_to_target(head.config, speculative, target.config))
+
+
+def open_mtp_head(model: Checkpoint[Model]) -> Checkpoint[DraftNetConfig] | None:
+    """Many fine-tuned models have lost their head's tensors, although their config still counts its layers."""
+    if (head := model.config.mtp_head()) is None:
+        return None
+    if is_native(model.folder):
+        fetch_subfolder(model.name, model.folder, MTP_FOLDER)
+        folder = model.folder / MTP_FOLDER
+        return open_folder(str(folder), folder) if is_native(folder) else None
+    names = listed_tensor_names(model.folder)
+    if names is not None and not any(name.startswith(MTP_PREFIX) for name in names):
+        return None
+    return Checkpoint(model.name, model.folder, head, frozenset(), model.fp8)
 
 
 def open_drafter(speculative: SpeculativeConfig, target: Model) -> Checkpoint:
@@ -70,7 +97,7 @@ def _fit_to_target(net: DraftNetConfig, speculative: SpeculativeConfig, target: 
         raise ValueError(f"it is for a target with a vocabulary of {net.vocab_size}, not {target.vocab_size}")
 
     taps = _given_taps(speculative)
-    if net.method == "eagle" or not net.has_fc:
+    if net.method in ("eagle", "mtp") or not net.has_fc:
         if taps is not None:
             raise ValueError(f"it reads only the target's final state, so {_TAPS} does not apply")
         if net.taps != (target.num_layers,) or net.hidden_size != target.hidden_size:

@@ -2,51 +2,76 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 from jax.typing import ArrayLike, DTypeLike
-from jaxtyping import Array, Float
+from jaxtyping import Array
 
+from jaxspec.layers.vocabulary import EMBEDDING, LM_HEAD, LM_HEAD_SCALE, lm_head_arrays
 from jaxspec.specs.sharding import partition
-from jaxspec.specs.weights import Weights, WeightSpec
-
-FP8 = jnp.float8_e4m3fn
+from jaxspec.specs.weights import ScaleShapes, Shape, Weights, WeightSpec
+from jaxspec_kernels.linear import FP8
+from jaxspec_kernels.linear.reference import dequantize, quantize
 
 
 @dataclass(frozen=True)
 class Placement:
-    fp8: bool = False
+    fp8: bool = False  # whether to round the projections that are not stored in FP8
     mesh: Mesh | None = None  # None is the default device
     splits: bool = True  # if not, each device of the mesh gets the whole model
+    stored_scales: ScaleShapes = field(default_factory=dict)
 
     @property
     def shards(self) -> int:
         return self.mesh.size if self.mesh is not None and self.splits else 1
 
-    def place(self, spec: WeightSpec, weight: ArrayLike) -> Weights:
+    def place(self, spec: WeightSpec, weight: ArrayLike, scales: np.ndarray | None = None) -> Weights:
         """The arrays for one weight. In FP8 a projection becomes its values and their scales."""
-        if self.shards > 1 and spec.shard_axis == 0 and len(spec.parts) > 1:
-            weight = _interleave(np.asarray(weight), spec.parts, self.shards)
-        placed = {spec.name: self._put(spec, weight)}
-        if self.fp8 and (projection := spec.projection):
+        placed = {spec.name: self._put(spec, self._in_shard_order(spec, weight))}
+        if scales is not None:
+            scale_spec = self._scale_spec(spec, scales.shape)
+            for axis, count in enumerate(scale_spec.shape):
+                scales = np.repeat(scales, count // scales.shape[axis], axis)
+            placed[scale_spec.name] = self._put(scale_spec, self._in_shard_order(scale_spec, scales))
+        elif self.fp8 and (projection := spec.projection):
             # This runs outside `shard_map`, so a scale covers its whole row even where the row is split.
-            for part, array in zip((projection, projection.scale), quantize(placed[spec.name]), strict=True):
+            parts = projection, projection.scales(spec.shape[:1])
+            for part, array in zip(parts, quantize(placed[spec.name]), strict=True):
                 placed[part.name] = self._put(part, array)
         return jax.block_until_ready(placed)  # otherwise the temporary copies of many weights would exist at once
+
+    def scales_of(self, projection: WeightSpec) -> WeightSpec | None:
+        """A projection's scales on the devices, or None if it is not in FP8 there."""
+        shape = self.stored_scales.get(projection.name, projection.shape[:1] if self.fp8 else None)
+        return None if shape is None else self._scale_spec(projection, shape)
 
     def size(self, specs: Iterable[WeightSpec], dtype: DTypeLike) -> int:
         """The bytes that these weights take on each device."""
         placed = {}
         for spec in specs:
             placed[spec.name] = spec
-            if self.fp8 and (projection := spec.projection):
+            if (projection := spec.projection) and (scales := self.scales_of(projection)):
                 placed[projection.name] = replace(projection, dtype=jnp.dtype(FP8).name)
-                placed[projection.scale.name] = projection.scale
+                placed[scales.name] = scales
         return sum(self._elements(spec) * jnp.dtype(spec.dtype or dtype).itemsize for spec in placed.values())
+
+    def _scale_spec(self, spec: WeightSpec, shape: Shape) -> WeightSpec:
+        """Where a block would lie on two devices, the blocks become smaller."""
+        axis = spec.shard_axis
+        if axis is None or axis >= len(shape) or self.shards == 1 or spec.shape[axis] % self.shards:
+            return spec.scales(shape)
+        parts = spec.parts if axis == 0 and spec.parts else [spec.shape[axis]]
+        block = math.gcd(spec.shape[axis] // shape[axis], *(part // self.shards for part in parts))
+        return spec.scales((*shape[:axis], spec.shape[axis] // block, *shape[axis + 1 :]))
+
+    def _in_shard_order(self, spec: WeightSpec, weight: ArrayLike) -> ArrayLike:
+        if self.shards > 1 and spec.shard_axis == 0 and len(spec.parts) > 1:
+            return _interleave(np.asarray(weight), spec.parts, self.shards)
+        return weight
 
     def _put(self, spec: WeightSpec, weight: ArrayLike) -> Array:
         return jax.device_put(weight, self._sharding(spec))
@@ -70,9 +95,9 @@ def _interleave(joined: np.ndarray, sizes: tuple[int, ...], shards: int) -> np.n
     return np.concatenate([part.reshape(shards, -1) for part in parts], axis=1).reshape(joined.shape)
 
 
-@jax.jit
-def quantize(weight: Float[Array, "outputs inputs"]) -> tuple[Float[Array, "outputs inputs"], Float[Array, "outputs"]]:
-    """Scales each row to fill the range of FP8."""
-    largest = jnp.abs(weight).max(axis=1).astype(jnp.float32)
-    scale = jnp.where(largest > 0, largest / float(jnp.finfo(FP8).max), 1)
-    return (weight / scale[:, None]).astype(FP8), scale
+def unquantized_lm_head(weights: Weights) -> Array:
+    """A model's LM head as a plain matrix, for a draft network that copies it."""
+    head = lm_head_arrays(weights)
+    if LM_HEAD_SCALE not in head:
+        return head[LM_HEAD]
+    return dequantize(head[LM_HEAD], head[LM_HEAD_SCALE]).astype(weights[EMBEDDING].dtype)

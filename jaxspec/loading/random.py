@@ -8,9 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxspec.loading.placement import DEFAULT_PLACEMENT, Placement
+from jaxspec.loading.placement import DEFAULT_PLACEMENT, FP8, Placement
 from jaxspec.models.base import Network
 from jaxspec.specs.weights import Weights
+
+FP8_DEVIATION = 64.0  # A float32 normal value is below 6, so this stays under 448, the largest FP8 number.
 
 
 def random_weights(network: Network, dtype: DTypeLike, seed: int, placement: Placement = DEFAULT_PLACEMENT) -> Weights:
@@ -19,19 +21,25 @@ def random_weights(network: Network, dtype: DTypeLike, seed: int, placement: Pla
     keys = np.random.default_rng(seed % 2**64).integers(2**32, size=(len(specs), 2), dtype=np.uint32)
     weights: Weights = {}
     for key, spec in zip(keys, specs, strict=True):
-        constant = spec.constant_value(dtype)
-        weight = _random_matrix(key, spec.shape, jnp.dtype(spec.dtype or dtype)) if constant is None else constant
-        weights |= placement.place(spec, weight)
+        deviation = spec.shape[-1] ** -0.5
+        if (constant := spec.constant_value(dtype)) is not None:
+            weights |= placement.place(spec, constant)
+        elif (scale_shape := placement.stored_scales.get(spec.name)) is None:
+            weights |= placement.place(spec, _random_matrix(key, spec.shape, jnp.dtype(spec.dtype or dtype), deviation))
+        else:
+            scales = np.random.default_rng(key).uniform(0.5, 1.5, scale_shape) * deviation / FP8_DEVIATION
+            values = _random_matrix(key, spec.shape, jnp.dtype(FP8), FP8_DEVIATION)
+            weights |= placement.place(spec, values, scales.astype(np.float32))
     return weights
 
 
-@partial(jax.jit, static_argnames=("shape", "dtype"))
-def _random_matrix(key_data: jax.Array, shape: tuple[int, ...], dtype: np.dtype) -> jax.Array:
+@partial(jax.jit, static_argnames=("shape", "dtype", "deviation"))
+def _random_matrix(key_data: jax.Array, shape: tuple[int, ...], dtype: np.dtype, deviation: float) -> jax.Array:
     rows, fan_in = math.prod(shape[:-1]), shape[-1]
 
     def random_row(key: jax.Array) -> jax.Array:
         # Draw in float32, because normal values drawn in bfloat16 are coarse and their mean is not 0.
-        return (jax.random.normal(key, (fan_in,), jnp.float32) * fan_in**-0.5).astype(dtype)
+        return (jax.random.normal(key, (fan_in,), jnp.float32) * deviation).astype(dtype)
 
     # Draw a block of rows at a time, because on a CPU the generator needs four times the memory of its result.
     keys = jax.random.split(jax.random.wrap_key_data(key_data, impl="threefry2x32"), rows)

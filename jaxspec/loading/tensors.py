@@ -4,8 +4,10 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from jaxspec.loading.files.readers import StoredTensor
+from jaxspec.loading.files.readers import FLOAT_TYPES, StoredTensor
+from jaxspec.loading.fp8_tensors import read_widened
 from jaxspec.models.base import Network
+from jaxspec.models.vision import PUBLISHED_PREFIX
 from jaxspec.specs.weights import WeightSpec
 
 Tensors = Mapping[str, StoredTensor]
@@ -19,20 +21,23 @@ def match_tensors(network: Network, stored: Tensors) -> Matched:
     copies = _take_tied_copies(specs, tensors)
     integers = {source.name for spec in specs if spec.dtype and "int" in spec.dtype for source in spec.sources}
     for name, tensor in tensors.items():
-        if tensor.dtype not in ("F16", "BF16", "F32") and name not in integers:
+        if tensor.dtype not in FLOAT_TYPES and tensor.scales is None and name not in integers:
             raise ValueError(
-                f"tensor {tensor.name!r} is {tensor.dtype}, not F16, BF16 or F32; quantized weights are not supported"
+                f"tensor {tensor.name!r} is {tensor.dtype}, not F16, BF16 or F32; "
+                "quantized weights must be a model's F8_E4M3 matrices, declared by its quantization_config"
             )
     expected = dict(source for spec in specs for source in spec.sources)
     if missing := expected.keys() - tensors.keys():
-        raise ValueError(f"the weights lack {_first_and_count(missing)}, which config.json calls for")
+        lacks_only_tower = all(name.startswith(PUBLISHED_PREFIX) for name in missing)
+        advice = "; set language_model_only to do without the vision tower" if lacks_only_tower else ""
+        raise ValueError(f"the weights lack {_first_and_count(missing)}, which config.json calls for{advice}")
     if left_over := [tensor.name for name, tensor in tensors.items() if name not in expected]:
         raise ValueError(f"the weights hold {_first_and_count(left_over)}, for which config.json has no use")
     for name, shape in expected.items():
         if (tensor := tensors[name]).shape != shape:
             raise ValueError(f"tensor {tensor.name!r} has shape {tensor.shape}, but config.json calls for {shape}")
     for copy, original in copies:
-        if copy is not original and not (copy.shape == original.shape and np.array_equal(copy.read(), original.read())):
+        if copy is not original and not np.array_equal(read_widened(copy), read_widened(original)):
             raise ValueError(
                 f"{copy.name!r} differs from the embedding; set tie_word_embeddings to false in config.json"
             )

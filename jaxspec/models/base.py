@@ -4,7 +4,9 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 from jaxtyping import Array, Float
 
-from jaxspec.layers.config import DecoderConfig
+from jaxspec.layers.config import DecoderConfig, Fp8Use
+from jaxspec.models.draft_config import MtpConfig
+from jaxspec.models.vision import VisionTower
 from jaxspec.specs.caches import Caches, CacheSpec, Records
 from jaxspec.specs.token_batch import Features, Hidden, TokenBatch
 from jaxspec.specs.weights import Weights, WeightSpec
@@ -35,6 +37,9 @@ class Network(Protocol):
 
     def weights(self) -> tuple[WeightSpec, ...]: ...
 
+    def standard_name(self, name: str) -> str:
+        """The name by which the weights' specs know a published tensor, where exports differ in it."""
+
     def ignores_tensor(self, name: str) -> bool:
         """Whether a published tensor that no weight uses may be skipped. Any other unused tensor is refused."""
 
@@ -53,8 +58,20 @@ class Model(Network, Protocol):
     def architecture(self) -> str:
         """The name of the class in transformers that computes the same."""
 
+    @property
+    def vision(self) -> VisionTower | None:
+        """Its vision tower, if it takes images. The tower's weights are among the model's."""
+
+    def text_only(self) -> "Model":
+        """The same model without its vision tower."""
+
+    def using_fp8(self, use: Fp8Use) -> "Model": ...
+
     def decoder_config(self) -> DecoderConfig:
         """The shape of its attention layers, which a newly trained draft network copies."""
+
+    def mtp_head(self) -> MtpConfig | None:
+        """The draft network that its config says it was trained with, if any."""
 
     def forward(
         self, weights: Weights, caches: Caches, batch: TokenBatch, kernels: Kernels, taps: tuple[int, ...] = ()

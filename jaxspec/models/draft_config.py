@@ -14,13 +14,14 @@ from jaxspec.specs.caches import CacheSpec
 from jaxspec.specs.weights import WeightSpec, stored_as
 
 TOKEN_IDS = "token_ids"  # the weight that gives the target's id for each token of a reduced vocabulary
+MTP_PREFIX = "mtp."  # of an MTP head's tensors, in its target's published files
 
 
 @dataclass(frozen=True, kw_only=True)
 class DraftNetConfig(DecoderConfig):
     """The inherited fields describe its own layers, but `vocab_size` and `max_positions` are the target's."""
 
-    method: Literal["eagle", "eagle3", "dflash", "dspark"]
+    method: Literal["eagle", "eagle3", "dflash", "dspark", "mtp"]
     taps: tuple[int, ...]  # the target's states that it reads, numbered as in `Model.forward`
     target_hidden_size: int
     draft_vocab_size: int | None = None  # set if it drafts from a reduced vocabulary
@@ -107,3 +108,28 @@ class DraftNetConfig(DecoderConfig):
                 norm_weight(f"fc_norm.{i}", f"fc_norm.{i}", self.target_hidden_size) for i in range(len(self.taps))
             ]
         return specs
+
+
+@dataclass(frozen=True, kw_only=True)
+class MtpConfig(DraftNetConfig):
+    """A multi-token prediction (MTP) head, which is trained with its target and published in the target's files."""
+
+    method: Literal["mtp"] = "mtp"
+    norm_output: bool = True
+
+    def ignores_tensor(self, name: str) -> bool:
+        return not name.startswith(MTP_PREFIX) or super().ignores_tensor(name)
+
+    def weights(self) -> tuple[WeightSpec, ...]:
+        norms = {"embed_norm": "pre_fc_norm_embedding", "hidden_norm": "pre_fc_norm_hidden", "norm": "norm"}
+        return (
+            *self.layer_weights(),
+            *self.fusion_weights(),
+            *(self.norm_weight(name, MTP_PREFIX + published, self.hidden_size) for name, published in norms.items()),
+        )
+
+    def layer_weights(self) -> list[WeightSpec]:
+        return decoder_layer_weights("layers.0", f"{MTP_PREFIX}layers.0", self)
+
+    def fusion_weights(self) -> list[WeightSpec]:
+        return linear_weights("fc", {f"{MTP_PREFIX}fc": self.hidden_size}, 2 * self.hidden_size)

@@ -1,8 +1,9 @@
-"""The computation of the draft networks: EAGLE, EAGLE-3, DFlash and DSpark.
+"""The computation of the draft networks: EAGLE, EAGLE-3, MTP, DFlash and DSpark.
 
 The caller supplies the attention, because drafting attends over pages and training over whole sequences.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxspec.layers.decoder import DecoderLayer
-from jaxspec.layers.linear import Linear, rms_norm
+from jaxspec.layers.linear import Linear
 from jaxspec.layers.vocabulary import EMBEDDING, LM_HEAD, embed, lm_head_arrays, lm_logits
 from jaxspec.models.draft_config import DraftNetConfig
 from jaxspec.specs.token_batch import Features, Hidden, Ids
@@ -36,12 +37,12 @@ class DraftNet(nnx.Module):
         if config.has_fc:
             self.fc = Linear(weights, "fc", kernels)
         if config.method != "eagle":
-            self.hidden_norm = rms_norm(weights, "hidden_norm", config.rms_norm_eps)
-            self.norm = rms_norm(weights, "norm", config.rms_norm_eps)
+            self.hidden_norm = config.norm(weights, "hidden_norm")
+            self.norm = config.norm(weights, "norm")
 
     def through_layers(self, x: Hidden, rotation: Rotation, attend: Attend, first: int = 0) -> Hidden:
         for index, layer in list(enumerate(self.layers))[first:]:
-            x = layer.project_out_and_mlp(x, attend(index, *layer.attention.project_in(x, rotation)))
+            x = layer.attending(x, rotation, functools.partial(attend, index))
         return x
 
     def logits(self, output: Float[Array, "*tokens hidden"]) -> Float[Array, "*tokens draft_vocab"]:
@@ -57,7 +58,7 @@ class EagleNet(DraftNet):
         super().__init__(config, weights, kernels)
         per_tap = [f"fc_norm.{i}" for i in range(len(config.taps))]
         names = ["input_norm"] if config.norm_before_fc else per_tap if config.fc_norm else []
-        self.feature_norms = nnx.List([rms_norm(weights, name, config.rms_norm_eps) for name in names])
+        self.feature_norms = nnx.List([config.norm(weights, name) for name in names])
 
     def state_from_features(self, features: Features) -> Hidden:
         if self.feature_norms:
@@ -74,9 +75,12 @@ class EagleNet(DraftNet):
         if self.config.method == "eagle":
             return self.through_layers(self.fc(jnp.concatenate([embedded, state], axis=-1)), rotation, attend)
         first, normed = self.layers[0], self.hidden_norm(state)
+        if self.config.method == "mtp":
+            joined = jnp.concatenate([self.config.norm(self.weights, "embed_norm")(embedded), normed], axis=-1)
+            return self.through_layers(self.fc(joined), rotation, attend)
         assert first.attention.norm is not None
         joined = jnp.concatenate([first.attention.norm(embedded), normed], axis=-1)
-        attended = attend(0, *first.attention.project_in(joined, rotation, is_normed=True))
+        attended = attend(0, *first.attention.heads(joined, rotation, is_normed=True)[:3])
         x = first.project_out_and_mlp(normed if self.config.norm_before_residual else state, attended)
         return self.through_layers(x, rotation, attend, first=1)
 

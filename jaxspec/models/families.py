@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jaxspec import checks
 from jaxspec.layers.config import DecoderConfig
-from jaxspec.models import llama
+from jaxspec.models import llama, qwen3_5
 from jaxspec.models.base import Model
 from jaxspec.models.published import Json
 
@@ -19,6 +19,7 @@ class Family(NamedTuple):
 # By the `kind` in a native checkpoint, which must never change once it is released.
 FAMILIES = {
     "model": Family(llama.Llama, llama.ARCHITECTURES, llama.parse),
+    "qwen3_5": Family(qwen3_5.Qwen35, qwen3_5.ARCHITECTURES, qwen3_5.parse),
 }
 
 # The speculators layout describes a draft network's layers as a model's config. It has this type unless it says so.
@@ -28,8 +29,6 @@ SPECULATORS_LAYER_TYPE = "qwen3"
 def parse_config(raw: Json) -> Model:
     """The model that a published config.json describes."""
     model_type = _model_type(raw)
-    if raw.get("quantization_config") or raw.get("quantization"):
-        raise ValueError("quantized checkpoints (quantization_config) are not supported; use the unquantized model")
     family = next(family for family in FAMILIES.values() if model_type in family.architectures)
     return family.parse(raw, model_type)
 

@@ -15,7 +15,7 @@ from jaxspec.layers.config import DecoderConfig
 from jaxspec.layers.decoder import DecoderLayer, decoder_layer_weights
 from jaxspec.layers.linear import norm_weight, rms_norm
 from jaxspec.layers.vocabulary import embed, embedding_weight, lm_head_weight, lm_logits
-from jaxspec.models.base import ForwardPass
+from jaxspec.models.base import ForwardPass, Model
 from jaxspec.models.published import MAX_LAYERS, Json, flag, parse_rope, size
 from jaxspec.specs.caches import Caches, CacheSpec
 from jaxspec.specs.token_batch import TokenBatch
@@ -53,8 +53,18 @@ class Llama(DecoderConfig):
     def architecture(self) -> str:
         return ARCHITECTURES["qwen3" if self.qk_norm else "qwen2" if self.qkv_bias and not self.out_bias else "llama"]
 
+    @property
+    def vision(self) -> None:
+        return None
+
+    def text_only(self) -> Model:
+        return self
+
     def decoder_config(self) -> DecoderConfig:
         return DecoderConfig(**vars(self))
+
+    def mtp_head(self) -> None:
+        return None
 
     def weights(self) -> tuple[WeightSpec, ...]:
         lm_head = lm_head_weight("lm_head", self.vocab_size, self.hidden_size)

@@ -21,6 +21,7 @@ class Rope(NamedTuple):
     theta: float
     scaling: RopeScaling | None
     max_positions: int
+    share: float  # of a head's features, which it turns
 
 
 def size(raw: Json, key: str, default: int | None = None) -> int:
@@ -31,11 +32,20 @@ def flag(raw: Json, key: str) -> bool:
     return raw.get(key) is not None and checks.boolean(key, raw[key])
 
 
-def parse_rope(raw: Json) -> Rope:
-    rope, max_positions = _rope_parameters(raw), size(raw, "max_position_embeddings")
+def is_in_a_layer(tensor_name: str) -> bool:
+    """Whether a published tensor belongs to a decoder layer, as opposed to the embedding, the LM head or an `fc`."""
+    return "layers" in tensor_name.split(".")
+
+
+def parse_rope(raw: Json, may_be_partial: bool = False) -> Rope:
+    rope, max_positions = rope_parameters_in(raw), size(raw, "max_position_embeddings")
     scaling = _rope_scaling(rope, max_positions)
     theta = checks.number("rope_theta", rope["rope_theta"], 1, 1e30, exclude_low=True)
-    return Rope(theta, scaling, min(_scaled_context(max_positions, scaling), MAX_SIZE))
+    share = 1 if rope["partial_rotary_factor"] is None else rope["partial_rotary_factor"]
+    if share != 1 and not may_be_partial:
+        checks.refuse("partial_rotary_factor", "1", share)
+    share = checks.number("partial_rotary_factor", share, 0, 1, exclude_low=True)
+    return Rope(theta, scaling, min(_scaled_context(max_positions, scaling), MAX_SIZE), share)
 
 
 def rope_parameters_of(theta: float, scaling: RopeScaling | None) -> Json:
@@ -50,7 +60,7 @@ def rope_parameters_of(theta: float, scaling: RopeScaling | None) -> Json:
     return {"rope_theta": theta, "rope_type": rope_type} | fields
 
 
-def _rope_parameters(raw: Json) -> Json:
+def rope_parameters_in(raw: Json) -> Json:
     """Merges the older keys (`rope_theta`, `rope_scaling`) and the newer `rope_parameters` into one object."""
     key = "rope_scaling" if raw.get("rope_scaling") else "rope_parameters"
     given = raw.get(key) or {}
@@ -64,8 +74,6 @@ def _rope_parameters(raw: Json) -> Json:
     rope = {"rope_theta": theta, "partial_rotary_factor": raw.get("partial_rotary_factor")} | given
     if raw.get("original_max_position_embeddings") is not None:
         rope["original_max_position_embeddings"] = raw["original_max_position_embeddings"]
-    if rope["partial_rotary_factor"] not in (None, 1):
-        checks.refuse("partial_rotary_factor", "1", rope["partial_rotary_factor"])
     return rope
 
 

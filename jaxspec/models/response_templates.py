@@ -4,6 +4,7 @@ The anchor in the prompt chooses the template, and not the architecture: a fine-
 chat format. The first template also serves a prompt that has none of the anchors.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
 _THINKING = {"open": "<think>", "close": "</think>"}
@@ -14,6 +15,23 @@ _CHATML = {
     "fields": {
         "reasoning_content": _THINKING,
         "tool_calls": {"open": "<tool_call>", "close": "</tool_call>", "content": "json", "repeats": True},
+    },
+}
+
+# Qwen3.5 and its successors, and Qwen3-Coder. Only one line break is dropped at each end of a value, so code keeps its
+# indentation.
+_CHATML_WITH_TAGS = {
+    "start_anchor": _CHATML["start_anchor"],
+    "fields": {
+        "reasoning_content": _THINKING,
+        "tool_calls": {
+            "open_pattern": r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
+            "close_pattern": r"</function>\s*</tool_call>",
+            "repeats": True,
+            "content": "xml-inline",
+            "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"},
+            "transform": {"name": "{name}", "arguments": "{content}"},
+        },
     },
 }
 
@@ -46,3 +64,9 @@ _DEEPSEEK_R1_DISTILL = {
 }
 
 BUILT_IN: tuple[dict[str, Any], ...] = (_CHATML, _LLAMA_3, _MISTRAL, _DEEPSEEK_R1_DISTILL)
+
+
+def built_in_for(chat_templates: Iterable[str]) -> tuple[dict[str, Any], ...]:
+    """Both ChatML formats have one anchor. The checkpoint's chat template tells them apart, as no user writes that."""
+    has_tags = any("<parameter=" in source for source in chat_templates)
+    return (_CHATML_WITH_TAGS, *BUILT_IN[1:]) if has_tags else BUILT_IN

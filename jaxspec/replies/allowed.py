@@ -3,9 +3,22 @@
 import json
 import re
 from collections.abc import Collection
+from typing import NoReturn
 
-from jaxspec.grammar.expressions import Braces, Concat, Either, Expression, FreeText, Json, Marker, Regex, Repeat, Text
-from jaxspec.replies.delimiters import Delimiter, Gap
+from jaxspec.grammar.expressions import (
+    Braces,
+    Concat,
+    Either,
+    Expression,
+    FreeText,
+    Json,
+    Marker,
+    Regex,
+    Repeat,
+    Tags,
+    Text,
+)
+from jaxspec.replies.delimiters import Delimiter, Gap, Spelling
 from jaxspec.replies.parser import ReplyFormat
 from jaxspec.replies.template import CallFormat
 from jaxspec.replies.tools import Tool, ToolUse
@@ -14,6 +27,9 @@ from jaxspec.structured_outputs import schema_text
 _WHITESPACE = Regex("[ \n]{0,2}")  # It is bounded, so that a model cannot pad until `max_tokens`.
 _NOTHING = Text("")
 _NO_ARGUMENTS = {"type": "object", "additionalProperties": False}
+_ANY_TAGS = {"type": "object", "additionalProperties": {"type": "string"}}
+# A tag's pattern that a grammar can follow. What stands round its two groups must be simple too.
+_TAG_PATTERN = re.compile(r"(?s)(?P<start>.*)\(\?P<key>(?P<key>[^()]*)\)(?P<middle>.*)\(\?P<value>\.\*\?\)(?P<end>.*)")
 
 
 class AllowedReplies:
@@ -33,6 +49,24 @@ class AllowedReplies:
             reasoning = Either((Concat((self._written(form.reasoning.open), reasoning)), _NOTHING))
         return Concat((reasoning, body))
 
+    def arguments(self, tool: Tool, use: ToolUse) -> Expression:
+        """Unless a call is required, a tool that is not strict takes any arguments, as it would without a grammar."""
+        form, is_enforced = self._form.calls, tool.is_strict or use.is_required
+        if form is None or form.argument_tag is None:
+            return Json(json.dumps(_schema_of(tool) if is_enforced else {"type": "object"}))
+        return Concat((_WHITESPACE, self._tags(form, _schema_of(tool) if is_enforced else _ANY_TAGS)))
+
+    def _tags(self, form: CallFormat, schema: dict) -> Tags:
+        assert form.argument_tag is not None and form.close is not None
+        if not (parts := _TAG_PATTERN.fullmatch(form.argument_tag.pattern.pattern)):
+            _refuse(form.argument_tag)
+        start, middle, end = (Delimiter.from_pattern(parts[name]) for name in ("start", "middle", "end"))
+        written = self._written(start), self._written(middle), self._written(end)
+        # The reader would end a value at any of these, even inside a JSON string.
+        endings = tuple(text for part in (end, form.close) for each in part.spellings for text in _texts(each))
+        is_trimmed = Gap.WHITESPACE in (*middle.spellings[0][-1:], *end.spellings[0][:1])
+        return Tags(Json(json.dumps(schema), without=endings), parts["key"], *written, _WHITESPACE, is_trimmed)
+
     def _answer_or_calls(self, answer: Expression | None, use: ToolUse, form: CallFormat) -> Expression:
         calls = self._calls(use, form)
         if use.is_required:
@@ -46,10 +80,8 @@ class AllowedReplies:
         return Concat((FreeText(_first_texts(form.open) + reasoning), Either((calls, _NOTHING))))
 
     def _calls(self, use: ToolUse, form: CallFormat) -> Expression:
-        if form.argument_tag is not None:
-            raise ValueError("tool calls cannot be enforced for this model, whose arguments are tags and not JSON")
         close = self._written(form.close) if form.close else _NOTHING
-        tools = [(tool.name, arguments_of(tool, use)) for tool in use.tools.values()]
+        tools = [(tool.name, self.arguments(tool, use)) for tool in use.tools.values()]
         call: Expression
         if form.name_group is not None:
             call = Either(tuple(Concat((self._written(form.open, name), arguments)) for name, arguments in tools))
@@ -63,8 +95,12 @@ class AllowedReplies:
 
     def _written(self, delimiter: Delimiter, tool_name: str = "") -> Expression:
         if not delimiter.spellings:
-            raise ValueError(f"no grammar can be made from the response template's {delimiter.pattern.pattern!r}")
-        gaps: dict[Gap, Expression] = {Gap.WHITESPACE: _WHITESPACE, Gap.TOOL_NAME: Text(tool_name)}
+            _refuse(delimiter)
+        gaps: dict[Gap, Expression] = {
+            Gap.WHITESPACE: _WHITESPACE,
+            Gap.LINE_BREAK: Text("\n"),
+            Gap.TOOL_NAME: Text(tool_name),
+        }
         return Either(
             tuple(
                 Concat(tuple(gaps[piece] if isinstance(piece, Gap) else self._markers(piece) for piece in spelling))
@@ -79,22 +115,26 @@ class AllowedReplies:
         return Concat(tuple(Marker(piece) for piece in pieces if piece))
 
 
-def arguments_of(tool: Tool, use: ToolUse) -> Json:
-    """Unless a call is required, a tool that is not strict takes any object, as it would without a grammar."""
-    if not (tool.is_strict or use.is_required):
-        return Json('{"type": "object"}')
+def _refuse(delimiter: Delimiter) -> NoReturn:
+    raise ValueError(f"no grammar can be made from the response template's {delimiter.pattern.pattern!r}")
+
+
+def _schema_of(tool: Tool) -> dict:
     schema = json.loads(schema_text(f"the parameters of the tool {tool.name!r}", tool.parameters or _NO_ARGUMENTS))
     if schema.setdefault("type", "object") != "object":
         raise ValueError(f"the parameters of the tool {tool.name!r} must have the type 'object'")
-    return Json(json.dumps(schema))
+    return schema
 
 
-def _call_object(form: CallFormat, name: str, arguments: Json) -> Expression:
+def _call_object(form: CallFormat, name: str, arguments: Expression) -> Expression:
     head = json.dumps({form.name_key: name, form.arguments_key: None}, ensure_ascii=False)[1 : -len("null}")]
     return Braces(Concat((Text(head), arguments)))
 
 
 def _first_texts(delimiter: Delimiter) -> tuple[str, ...]:
     """The fixed text that each spelling starts with. Free text ends there."""
-    texts = ([piece for piece in spelling if isinstance(piece, str)] for spelling in delimiter.spellings)
-    return tuple(pieces[0] for pieces in texts if pieces)
+    return tuple(texts[0] for texts in map(_texts, delimiter.spellings) if texts)
+
+
+def _texts(spelling: Spelling) -> list[str]:
+    return [piece for piece in spelling if isinstance(piece, str)]

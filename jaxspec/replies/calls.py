@@ -1,11 +1,15 @@
 """Reads the tool calls that follow an opening delimiter."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from typing import Any
 
 import regex
 
+from jaxspec.grammar import budget
+from jaxspec.grammar.constraints import type_of
+from jaxspec.grammar.tags import PYTHON_LITERALS, property_types
 from jaxspec.replies.scanner import Scanner, Sink, Waits
 from jaxspec.replies.template import CallFormat
 from jaxspec.replies.tools import Tool
@@ -26,7 +30,7 @@ class CallReader:
         """Returns whether there was a call. If not, the scanner may have moved anyway."""
         form, scanner = self._form, self._scanner
         if form.name_group is not None:
-            is_call = yield from self._read_arguments_of(opening[form.name_group])
+            is_call = yield from self._read_after_name(opening[form.name_group])
         else:
             is_call = yield from self._read_list() if form.is_list else self._read_object()
         if is_call and form.close is not None and form.argument_tag is None:
@@ -76,7 +80,7 @@ class CallReader:
         self._start_call(name)(arguments)
         return True
 
-    def _read_arguments_of(self, name: str) -> Waits[bool]:
+    def _read_after_name(self, name: str) -> Waits[bool]:
         scanner, form = self._scanner, self._form
         if name not in self._tools:
             return False
@@ -118,10 +122,19 @@ def _parse(text: str) -> Any:
 
 
 def _typed(text: str, key: str, tool: Tool) -> Any:
-    """A tag holds only text. It is read as JSON, unless the tool's schema allows a string there."""
-    try:
-        schema = tool.parameters["properties"][key]
-        allows_string = any("string" in option.get("type", "") for option in schema.get("anyOf", [schema]))
-    except (LookupError, TypeError, AttributeError):
-        allows_string = True
-    return text if allows_string or (value := _parse(text)) is ... else value
+    """A tag holds only text. It is read as JSON if that gives a type which the tool's schema allows there."""
+    value = PYTHON_LITERALS.get(text.strip(), _parse(text))
+    if value is ... or isinstance(value, str):
+        return text
+    kind = "object" if isinstance(value, dict) else "array" if isinstance(value, list) else type_of(value)
+    types = _allowed_types(tool.parameters, key)
+    return value if kind in types or (types and "string" not in types) else text
+
+
+def _allowed_types(schema: Any, key: str) -> Collection[str]:
+    with suppress(ValueError), budget.limited():
+        return property_types(schema, key)
+    # A tool that is not enforced may have a schema that no grammar could follow.
+    with suppress(ValueError, LookupError, TypeError):
+        return property_types({"properties": {key: {"type": schema["properties"][key]["type"]}}}, key)
+    return ()

@@ -12,6 +12,7 @@ class Gap(Enum):
     """A part of a delimiter that is not fixed text."""
 
     WHITESPACE = auto()
+    LINE_BREAK = auto()  # A reader does without it, and a grammar always writes it.
     TOOL_NAME = auto()
 
 
@@ -19,9 +20,10 @@ Spelling = tuple[str | Gap, ...]
 
 _PATTERN_PIECE = regex.compile(
     r"""(?P<whitespace>\\s\*)
+    | (?P<line_break>\\n\?)
     | (?P<name>\(\?P<\w+>[^()]*\))
     | (?P<optional>\(\?:[^()]*\)\? | \(\?=[^()]*\))
-    | (?P<text>(?:\\[\Wn] | [^\\.^$*+?{}()\[\]|])+)
+    | (?P<text>(?:\\[\Wn](?!\?) | [^\\.^$*+?{}()\[\]|])+)
     """,
     regex.VERBOSE,
 )
@@ -45,7 +47,7 @@ class Delimiter:
         pieces = list(_PATTERN_PIECE.finditer(pattern))
         if "".join(piece[0] for piece in pieces) != pattern:
             return cls(pattern)
-        gaps = {"whitespace": Gap.WHITESPACE, "name": Gap.TOOL_NAME}
+        gaps = {"whitespace": Gap.WHITESPACE, "line_break": Gap.LINE_BREAK, "name": Gap.TOOL_NAME}
         required = [piece for piece in pieces if not piece["optional"]]
         return cls(pattern, [tuple(gaps.get(piece.lastgroup or "") or _unescape(piece[0]) for piece in required)])
 

@@ -25,6 +25,7 @@ class ReplyFormat:
     def delimiter_ids(self, special_tokens: Mapping[int, str]) -> set[int]:
         """The special tokens that the parser has to see."""
         ends = [end for part in (self.reasoning, self.calls) if part for end in (part.open, part.close) if end]
+        ends += [self.calls.argument_tag] if self.calls and self.calls.argument_tag else []
         return {token for token, text in special_tokens.items() if any(end.mentions(text) for end in ends)}
 
 

@@ -1,6 +1,5 @@
 """Decides what a request's reply needs: a grammar to restrict it, a format to parse it by, both or neither."""
 
-import logging
 from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
@@ -9,14 +8,13 @@ from jaxspec.grammar.compiler import Compiler
 from jaxspec.grammar.expressions import Expression
 from jaxspec.grammar.tables import Grammar
 from jaxspec.grammar.vocabulary import Vocabulary
-from jaxspec.models.response_templates import BUILT_IN
-from jaxspec.replies.allowed import AllowedReplies, arguments_of
+from jaxspec.models.response_templates import BUILT_IN, built_in_for
+from jaxspec.replies.allowed import AllowedReplies
 from jaxspec.replies.parser import ReplyFormat
 from jaxspec.replies.template import ResponseTemplate, read_template
 from jaxspec.replies.tools import ToolUse
 from jaxspec.text.tokenizer import Tokenizer
-
-logger = logging.getLogger("jaxspec")
+from jaxspec.warn_once import new_warn_once
 
 
 class ReplyPlan(NamedTuple):
@@ -29,7 +27,7 @@ class ReplyPlanner:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         self._tokenizer, self._vocab_size = tokenizer, vocab_size
-        self._has_warned = False
+        self._warn_once = new_warn_once()
 
     def plan(self, prompt: str, answer: Expression | None, use: ToolUse | None, *, is_chat: bool) -> ReplyPlan:
         template, start = self._find_reply_start(prompt)
@@ -37,7 +35,7 @@ class ReplyPlanner:
         if use is not None and template.calls is None:
             if use.is_explicit or use.needs_grammar or answer is not None:
                 raise ValueError(f"tools cannot be used: {template.why_no_calls}")
-            self._warn_once(f"tool calls stay in the text: {template.why_no_calls}")
+            self._warn_once(f"replies are not split into all their parts: {template.why_no_calls}")
         elif use is not None and template.calls is not None:
             # A structured answer may hold any text in its strings, including the opening of a call.
             follow = answer is None and not template.calls.open.can_be_empty
@@ -45,17 +43,18 @@ class ReplyPlanner:
 
         if answer is None and (use is None or not use.needs_grammar):
             return ReplyPlan(None, form)
-        allowed = AllowedReplies(form, self._compiler.vocabulary.special_ids)
-        return ReplyPlan(self._compile(allowed.expression(answer, use), use), form)
+        return ReplyPlan(self._compile(form, answer, use), form)
 
-    def _compile(self, expression: Expression, use: ToolUse | None) -> Grammar:
+    def _compile(self, form: ReplyFormat, answer: Expression | None, use: ToolUse | None) -> Grammar:
+        allowed = AllowedReplies(form, self._compiler.vocabulary.special_ids)
+        expression = allowed.expression(answer, use)
         try:
             return self._compiler.compile(expression)
         except ValueError:
             for tool in use.tools.values() if use else ():  # A path in a schema does not say which tool it belongs to.
                 assert use is not None
                 try:
-                    self._compiler.compile(arguments_of(tool, use))
+                    self._compiler.compile(allowed.arguments(tool, use))
                 except ValueError as error:
                     raise ValueError(f"in the parameters of the tool {tool.name!r}, {error}") from None
             raise
@@ -71,7 +70,7 @@ class ReplyPlanner:
             try:
                 return [read_template(self._tokenizer.response_template)]
             except ValueError as error:
-                self._warn_once(f"replies are not split into parts: {error}")
+                self._warn_once(f"replies are not split into all their parts: {error}")
                 return [replace(read_template(BUILT_IN[0]), reasoning=None, calls=None, why_no_calls=str(error))]
         # A model that was trained to reason has a token for the tag. In any other model's reply, the tag is only text.
         added = self._tokenizer.added_tokens.values()
@@ -79,17 +78,12 @@ class ReplyPlanner:
             template
             if template.reasoning and any(map(template.reasoning.open.pattern.fullmatch, added))
             else replace(template, reasoning=None)
-            for template in map(read_template, BUILT_IN)
+            for template in map(read_template, built_in_for(self._tokenizer.chat_template_sources))
         ]
 
     @cached_property
     def _compiler(self) -> Compiler:
         return Compiler(vocabulary_of(self._tokenizer, self._vocab_size))
-
-    def _warn_once(self, message: str) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            logger.warning(message)
 
 
 def vocabulary_of(tokenizer: Tokenizer, size: int) -> Vocabulary:

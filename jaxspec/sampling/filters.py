@@ -52,11 +52,16 @@ def min_p_floor(top: Threshold, rows: Rows) -> Threshold:
     return top + jnp.log(rows.settings.min_p)[:, None, None]
 
 
-def nucleus_shares(logits: Logits, top: Threshold, floor: Threshold) -> Int[Array, "rows width vocab"]:
-    """Each token's probability as a share. Tokens below `floor` get 0, and a row sums to about `TOTAL_SHARES`."""
+def nucleus_shares(
+    logits: Logits, top: Threshold, floor: Threshold, vocab: int | None = None
+) -> Int[Array, "rows width vocab"]:
+    """Each token's probability as a share. Tokens below `floor` get 0, and a row sums to about `TOTAL_SHARES`.
+
+    If some of the tokens below `floor` are left out, `vocab` must be the size of the whole vocabulary.
+    """
     mass = jnp.where(logits >= floor, jnp.exp(logits - top), 0)
     # A rough total is enough, because top-p is measured against the exact sum of the shares.
-    rough_total = fixed_point_sum(mass, num_digits=2)
+    rough_total = fixed_point_sum(mass, num_digits=2, vocab=vocab)
     return jnp.round(mass * (TOTAL_SHARES / rough_total)).astype(jnp.int32)
 
 

@@ -1,13 +1,14 @@
-"""Log-probabilities of the target, after the grammar's mask and before penalties, temperature and filters."""
+"""Log-probabilities of the target. They follow the grammar's mask, and the verifier says what else."""
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxspec.sampling.chunks import CHUNK, in_chunks
+from jaxspec.sampling.chunks import top_k
 from jaxspec.sampling.rows import Rows
 from jaxspec.sampling.sums import fixed_point_sum
 from jaxspec.sampling_params import MAX_LOGPROBS
@@ -22,27 +23,45 @@ class Logprobs(NamedTuple):
     top: Float[Array, "*tokens top"]
 
 
-@jax.jit  # Several branches call this or ask for its shapes, and jit lets them share one trace.
-def score(logits: Float[Array, "*tokens vocab"], tokens: Int[Array, "*tokens"]) -> Logprobs:
+@jax.jit  # Several branches call this, and jit lets them share one trace.
+def score(
+    logits: Float[Array, "*tokens vocab"], tokens: Int[Array, "*tokens"], wants_top: Bool[Array, ""] | None = None
+) -> Logprobs:
+    """If `wants_top` is false, the most likely ids are not searched for, and are meaningless."""
     highest = logits.max(axis=-1, keepdims=True)
-    log_total = highest + jnp.log(fixed_point_sum(jnp.exp(logits - highest)))
-    chosen = jnp.take_along_axis(logits, tokens[..., None], axis=-1, mode="clip")
-    top, top_ids = _top_k(logits, min(MAX_LOGPROBS, logits.shape[-1]))
-    return Logprobs((chosen - log_total)[..., 0], 1 + (logits > chosen).sum(axis=-1), top_ids, top - log_total)
+    return _describe(logits, tokens, highest + jnp.log(fixed_point_sum(jnp.exp(logits - highest))), wants_top)
+
+
+def score_by_segment(logits: Float[Array, "segments width vocab"], tokens: Int[Array, "segments width"]) -> Logprobs:
+    """Like `score`, and much faster on a CPU, where a segment's logits stay in the cache for every pass over them.
+
+    A float sum is enough here. Its order follows the segment's shape, which is the same in every batch.
+    """
+
+    def score_segment(logits: Array, tokens: Array) -> Logprobs:
+        logits = lax.optimization_barrier(logits)  # Without this, XLA copies the segment once for each pass.
+        highest = logits.max(axis=-1, keepdims=True)
+        return _describe(logits, tokens, highest + jnp.log(jnp.exp(logits - highest).sum(axis=-1, keepdims=True)))
+
+    return lax.map(lambda segment: score_segment(*segment), (logits, tokens))
 
 
 def score_if_wanted(logits: Float[Array, "rows width vocab"], tokens: Int[Array, "rows width"], rows: Rows) -> Logprobs:
-    return lax.cond(rows.any(rows.settings.wants_logprobs), lambda: score(logits, tokens), lambda: unscored(logits))
+    wants_any, wants_top = (rows.any(rows.settings.num_logprobs >= count) for count in (0, 1))
+    return lax.cond(wants_any, lambda: score(logits, tokens, wants_top), lambda: unscored(logits))
 
 
 def unscored(logits: Float[Array, "*tokens vocab"]) -> Logprobs:
     """Zeros in the shapes that `score` returns, for a branch in which no request wants logprobs."""
-    return jax.tree.map(jnp.zeros_like, jax.eval_shape(score, logits, jax.ShapeDtypeStruct(logits.shape[:-1], "int32")))
+    *tokens, vocab = logits.shape
+    top = [*tokens, min(MAX_LOGPROBS, vocab)]
+    return Logprobs(*map(jnp.zeros, (tokens, tokens, top, top), (logits.dtype, int, jnp.int32, logits.dtype)))
 
 
-def _top_k(logits: Array, k: int) -> tuple[Array, Array]:
-    """The k highest logits and their ids. Only the k chunks with the highest maxima can hold them."""
-    chunks = in_chunks(logits)
-    _, best = lax.top_k(chunks.max(axis=-1), min(k, chunks.shape[-2]))
-    top, index = lax.top_k(jnp.take_along_axis(chunks, best[..., None], axis=-2).reshape(*logits.shape[:-1], -1), k)
-    return top, jnp.take_along_axis(best, index // CHUNK, axis=-1) * CHUNK + index % CHUNK
+def _describe(logits: Array, tokens: Array, log_total: Array, wants_top: Array | None = None) -> Logprobs:
+    chosen = jnp.take_along_axis(logits, tokens[..., None], axis=-1, mode="clip")
+    num_higher = (logits > chosen).sum(axis=-1, dtype=jnp.float32)  # It is exact, and a CPU adds floats faster.
+    blank = unscored(logits)
+    search = functools.partial(top_k, logits, blank.top.shape[-1])
+    top, top_ids = search() if wants_top is None else lax.cond(wants_top, search, lambda: (blank.top, blank.top_ids))
+    return Logprobs((chosen - log_total)[..., 0], 1 + num_higher.astype(int), top_ids, top - log_total)

@@ -10,6 +10,8 @@ import jax.numpy as jnp
 from jax.extend.random import threefry2x32_p
 from jaxtyping import Array, Float, Int, UInt32
 
+Ids = Int[Array, "*positions ids"]  # The same for all rows, or different at each position of each row.
+
 
 class Stream(enum.IntEnum):
     """Independent sources of noise.
@@ -24,7 +26,7 @@ class Stream(enum.IntEnum):
 
 
 def uniform(
-    key: UInt32[Array, "rows 2"], stream: Stream, positions: Int[Array, "rows width"], ids: Int[Array, "ids"]
+    key: UInt32[Array, "rows 2"], stream: Stream, positions: Int[Array, "rows width"], ids: Ids
 ) -> Float[Array, "rows width ids"]:
     """Uniform numbers strictly between 0 and 1.
 
@@ -38,6 +40,6 @@ def uniform(
 
 
 def gumbel(
-    key: UInt32[Array, "rows 2"], stream: Stream, positions: Int[Array, "rows width"], ids: Int[Array, "ids"]
+    key: UInt32[Array, "rows 2"], stream: Stream, positions: Int[Array, "rows width"], ids: Ids
 ) -> Float[Array, "rows width ids"]:
     return -jnp.log(-jnp.log1p(-uniform(key, stream, positions, ids)))

@@ -28,14 +28,16 @@ class Settings(NamedTuple):
     bias_ids: Int[Array, "rows listed"]
     biases: Float[Array, "rows listed"]
     allowed_ids: Int[Array, "rows listed"]
+    bad_words: Int[Array, "rows words word"]  # each word's tokens, from the last to the first
     stop_ids: Int[Array, "rows stops"]
     early_banned_ids: Int[Array, "rows stops"]  # cannot be sampled before `min_length` is reached
     prompt_length: Int[Array, "rows"]
     min_length: Int[Array, "rows"]
     max_length: Int[Array, "rows"]
     prediction_length: Int[Array, "rows"]
-    wants_logprobs: Bool[Array, "rows"]
+    num_logprobs: Int[Array, "rows"]  # of the most likely tokens; -1 is not even the chosen token's
     synthetic_rates: Float[Array, "rows max_depth"]
+    rope_shift: Int[Array, "rows"]  # of the text after the prompt's images
 
 
 class Slots(NamedTuple):

@@ -14,13 +14,14 @@ from jaxspec.sampling.filters import apply_filters, wants_filtering
 from jaxspec.sampling.logprobs import Logprobs, score_if_wanted, unscored
 from jaxspec.sampling.noise import Stream, gumbel
 from jaxspec.sampling.rows import Rows
-from jaxspec.sampling.shortlist import best_in_nucleus
+from jaxspec.sampling.shortlist import best_in_nucleus, best_in_top_k, has_small_top_k
 
 Tokens = Int[Array, "rows width"]
 
 # A batch with at least this many logits spends its time on passes over them, so extra branches that avoid a pass are
 # worthwhile. A smaller batch spends its time on the branches, so it takes as few as possible.
 LARGE_BATCH_LOGITS = 4_000_000
+LARGE_VOCABULARY = 16_384  # A shortlist would hold most of a smaller one.
 
 
 def sample(logits: Logits, drafts: Int[Array, "rows depth"], rows: Rows) -> Tokens:
@@ -48,7 +49,7 @@ def sample_and_score(logits: Logits, drafts: Int[Array, "rows depth"], rows: Row
 
     def with_one_branch() -> tuple[Tokens, Logprobs]:
         return lax.switch(
-            jnp.where(rows.any(rows.settings.wants_logprobs), 2, _sampling_branch(rows)),
+            jnp.where(rows.any(rows.settings.num_logprobs >= 0), 2, _sampling_branch(rows)),
             [
                 lambda: (argmax(logits), unscored(logits)),
                 lambda: (draw(scale(logits, rows), rows), unscored(logits)),
@@ -69,27 +70,35 @@ def _sampling_branch(rows: Rows) -> Int[Array, ""]:
 
 
 def _draw_processed(logits: Logits, drafts: Int[Array, "rows depth"], rows: Rows) -> Tokens:
-    """Samples with penalties and filters. A large batch with only top-p and min-p tries the shortlist first."""
+    """Samples with penalties and filters. The full search runs only if the shortlists leave a row without a token."""
+    logits = _adjust_if_wanted(logits, drafts, rows)
 
     def from_full_vocabulary() -> Tokens:
-        return draw(process(logits, drafts, rows), rows)
+        return draw(apply_filters(scale(logits, rows), rows), rows)
 
-    def from_shortlist() -> tuple[Tokens, Array]:
+    def from_nucleus() -> tuple[Tokens, Array]:
         scaled = scale(logits, rows)
-        tokens, found = best_in_nucleus(scaled, _with_noise(scaled, rows), rows)
-        return tokens, rows.any(~found.all(axis=1))
+        return best_in_nucleus(scaled, _with_noise(scaled, rows), rows)
 
-    if logits.size < LARGE_BATCH_LOGITS:
+    if logits.shape[-1] < LARGE_VOCABULARY:
         return from_full_vocabulary()
-    skips_shortlist = rows.any(wants_adjusting(rows) | (rows.settings.top_k > 0))
-    tokens, missed = lax.cond(skips_shortlist, lambda: (jnp.zeros(logits.shape[:-1], jnp.int32), True), from_shortlist)
-    return lax.cond(missed, from_full_vocabulary, lambda: tokens.astype(int))  # In 64-bit mode, argmax is int64.
+    nothing = jnp.zeros(logits.shape[:-1], jnp.int32), jnp.zeros(logits.shape[:-1], bool)
+    is_small = has_small_top_k(rows)
+    tokens, found = lax.cond(rows.any(is_small), lambda: best_in_top_k(logits, rows), lambda: nothing)
+    if logits.size >= LARGE_BATCH_LOGITS:
+        others, found_other = lax.cond(rows.any(~is_small & (rows.settings.top_k == 0)), from_nucleus, lambda: nothing)
+        tokens, found = jnp.where(found, tokens, others), found | found_other
+    # In 64-bit mode, argmax is int64.
+    return lax.cond(rows.any(~found.all(axis=1)), from_full_vocabulary, lambda: tokens.astype(int))
 
 
 def process(logits: Logits, drafts: Int[Array, "rows depth"], rows: Rows) -> Logits:
     """Applies penalties and biases, then the temperature, then the filters. vLLM uses the same order."""
-    adjusted = lax.cond(rows.any(wants_adjusting(rows)), lambda: adjust(logits, drafts, rows), lambda: logits)
-    return apply_filters(scale(adjusted, rows), rows)
+    return apply_filters(scale(_adjust_if_wanted(logits, drafts, rows), rows), rows)
+
+
+def _adjust_if_wanted(logits: Logits, drafts: Int[Array, "rows depth"], rows: Rows) -> Logits:
+    return lax.cond(rows.any(wants_adjusting(rows)), lambda: adjust(logits, drafts, rows), lambda: logits)
 
 
 def scale(logits: Float[Array, "rows width ids"], rows: Rows) -> Float[Array, "rows width ids"]:

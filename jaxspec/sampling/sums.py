@@ -19,13 +19,15 @@ PARTS = 256
 MIN_ROWS_FOR_PARTS = 32
 
 
-def fixed_point_sum(fractions: Float[Array, "*rows vocab"], num_digits: int = 3) -> Float[Array, "*rows 1"]:
-    """Sums values from 0 to 1 along the last axis.
+def fixed_point_sum(
+    fractions: Float[Array, "*rows ids"], num_digits: int = 3, vocab: int | None = None
+) -> Float[Array, "*rows 1"]:
+    """Sums values from 0 to 1 along the last axis. The result is the same as if zeros made it `vocab` long.
 
     Each value is cut into `num_digits` fixed-point digits, and each digit position is summed as an integer. The base is
     small enough that a whole row of digits cannot overflow an int32.
     """
-    base, total, rest = 2.0 ** (31 - fractions.shape[-1].bit_length()), jnp.float32(0), fractions
+    base, total, rest = 2.0 ** (31 - (vocab or fractions.shape[-1]).bit_length()), jnp.float32(0), fractions
     for place in range(1, num_digits + 1):
         digits = jnp.floor(rest * base)
         rest = rest * base - digits

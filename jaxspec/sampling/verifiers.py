@@ -44,6 +44,7 @@ class Verifier:
     """
 
     samples_drafts: bool = True
+    scores_processed: bool = False  # Whether logprobs are taken after penalties, temperature and filters.
     draft_stream = Stream.TOKEN
 
     def choose_draft(
@@ -73,7 +74,12 @@ class Verifier:
         return index if ids is None else ids[index]
 
     def verify(self, logits: Logits, drafts: Drafts, rows: Rows) -> Verdict:
-        tokens, logprobs = sample_and_score(logits, drafts.tokens, rows)
+        if self.scores_processed:
+            processed = process(logits, drafts.tokens, rows)
+            tokens = draw(processed, rows)
+            logprobs = score_if_wanted(processed, tokens, rows)
+        else:
+            tokens, logprobs = sample_and_score(logits, drafts.tokens, rows)
         return Verdict(tokens, count_leading(tokens[:, :-1] == drafts.tokens), logprobs)
 
 
@@ -100,7 +106,7 @@ class RejectionVerifier(Verifier):
         accepted = count_leading((coin * q_draft < p_draft)[..., 0] & (drafts.tokens != NO_TOKEN))
         # At a position without a draft, such as the last, q is zero. The token there is drawn from p itself.
         own = draw(jnp.log(self.residual(p, jnp.pad(q, [(0, 0), (0, 1), (0, 0)]))), rows)
-        return keep_drafts(drafts, accepted, own, logits, rows)
+        return keep_drafts(drafts, accepted, own, processed if self.scores_processed else logits, rows)
 
     def draft_distribution(self, drafts: Drafts, rows: Rows, vocab: int) -> Float[Array, "rows depth vocab"]:
         """The distribution that the drafts were drawn from. It is one-hot for drafts from an argmax or a lookup."""
@@ -130,7 +136,8 @@ class SyntheticVerifier(Verifier):
         # Missing drafts become token 0, so that the given rates hold even when a lookup finds nothing.
         filled = Drafts(jnp.maximum(drafts.tokens, 0))
         own = sample(logits, drafts.tokens, rows)
-        return keep_drafts(filled, count_leading(coin < rates), own, logits, rows)
+        scored = process(logits, drafts.tokens, rows) if self.scores_processed else logits
+        return keep_drafts(filled, count_leading(coin < rates), own, scored, rows)
 
 
 def count_leading(flags: Bool[Array, "rows flags"]) -> Int[Array, "rows"]:

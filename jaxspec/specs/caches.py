@@ -49,6 +49,9 @@ class CacheSpec(Protocol):
     def commit(self, cache: Cache, records: Records, batch: TokenBatch, kept: Int[Array, "segments"]) -> Cache:
         """Returns the cache with the records of each segment's first `kept` tokens applied."""
 
+    def record_bytes(self, item_bytes: int) -> int:
+        """The size of one token's records, for the memory budget."""
+
     def why_no_kernel(self, page_size: int) -> str | None:
         """Why the layer must read this cache with XLA even where kernels can run, or None."""
 
@@ -66,13 +69,18 @@ class PagedKV:
     query_heads: int
     kv_heads: int
     head_dim: int
+    is_fp8: bool = False
 
     def arrays(self, page_size: int) -> ArraySpec:
-        return ArraySpec("page", (self.kv_heads, 2, page_size, self.head_dim), shard_axis=0)
+        shape = self.kv_heads, 2, page_size, self.head_dim
+        return ArraySpec("page", shape, shard_axis=0, dtype="float8_e4m3fn" if self.is_fp8 else None)
 
     def commit(self, cache: Cache, records: Records, batch: TokenBatch, kept: Int[Array, "segments"]) -> Cache:
         """Rejected tokens lie past the request's length, where nothing reads them and later tokens overwrite them."""
         return cache
+
+    def record_bytes(self, item_bytes: int) -> int:
+        return 0
 
     def why_no_kernel(self, page_size: int) -> str | None:
         return attention.why_unsupported(self.head_dim, page_size)

@@ -1,8 +1,9 @@
 """The input of a forward pass."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec_kernels import Kernels
 from jaxspec_kernels.attention import Segments
@@ -12,6 +13,11 @@ Ids = Int[Array, "segments width"]
 Hidden = Float[Array, "segments width hidden"]
 Features = Float[Array, "segments width tapped"]  # the hidden states of several layers, side by side
 Flat = Float[Array, "tokens hidden"]  # the result of `TokenBatch.flatten`
+
+
+class ImageTokens(NamedTuple):
+    is_image: Bool[Array, "segments width"]
+    embeddings: Hidden  # where `is_image` is true, they replace the tokens' own
 
 
 @dataclass(frozen=True)
@@ -26,6 +32,9 @@ class TokenBatch:
     # If true, a segment's later tokens may be rejected. A cache that cannot be rolled back must stay unchanged, and
     # its layer returns records for `CacheSpec.commit`.
     has_drafts: bool = False
+    # Only for a model with a vision tower. RoPE adds the shifts to the positions, for time, row and column.
+    images: ImageTokens | None = None
+    rope_shifts: Int[Array, "segments #width #3"] | None = None
 
     @property
     def width(self) -> int:

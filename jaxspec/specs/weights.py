@@ -1,7 +1,7 @@
 """The description of a weight. Loading, sharding, quantizing, random weights and the memory budget all read it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -10,6 +10,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 Weights = dict[str, Array]  # by the names in the specs
+Shape = tuple[int, ...]
+ScaleShapes = Mapping[str, Shape]  # for each weight that is stored in FP8, the shape of its scales
 
 # The values of a weight that is not loaded. "residual" marks a matrix whose output is added to the residual stream,
 # which training starts smaller than a "normal" one. "range" is 0, 1, 2, ...
@@ -32,7 +34,7 @@ class WeightSpec:
     shard_axis: int | None = None
     dtype: str | None = None  # None is the engine's dtype
     parts: tuple[int, ...] = ()  # the sizes of the projections that its first axis joins; each is sharded separately
-    scale_name: str | None = None  # only for a projection's matrix: the name of its row scales in FP8
+    scale_name: str | None = None  # only for a projection's matrix: the name of its scales in FP8
     tied: "WeightSpec | None" = None  # the LM head tied to this embedding; a separate array only in FP8
 
     @property
@@ -44,12 +46,12 @@ class WeightSpec:
         """The matrix that tokens are multiplied by, if this weight serves as one. Only these are quantized."""
         return self if self.scale_name is not None else self.tied
 
-    @property
-    def scale(self) -> "WeightSpec":
-        """The row scales of a projection in FP8. They are split wherever the rows are."""
+    def scales(self, shape: Shape) -> "WeightSpec":
+        """The scales of a projection in FP8: one for each row, or an even grid. They are split as the matrix is."""
         assert self.scale_name is not None
-        shard_axis = 0 if self.shard_axis == 0 else None
-        return WeightSpec(self.scale_name, self.shape[:1], (), "ones", shard_axis, "float32")
+        shard_axis = self.shard_axis if self.shard_axis in range(len(shape)) else None
+        parts = tuple(part * shape[0] // self.shape[0] for part in self.parts)
+        return WeightSpec(self.scale_name, shape, (), "ones", shard_axis, "float32", parts)
 
     def constant_value(self, dtype: DTypeLike) -> np.ndarray | None:
         """Its initial value, or None if that is random."""

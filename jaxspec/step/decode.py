@@ -26,7 +26,9 @@ def decode(config: StepConfig, depth: int, weights: EngineWeights, state: State,
 
     with jax.named_scope("forward"):
         tokens = jnp.concatenate([rows.last_tokens[:, None], drafts.tokens], axis=1)
-        batch = TokenBatch(tokens, rows.segments(rows.lengths - 1, 1 + usable), has_drafts=depth > 0)
+        segments = rows.segments(rows.lengths - 1, 1 + usable)
+        shifts = None if target.vision is None else rows.settings.rope_shift[:, None, None]
+        batch = TokenBatch(tokens, segments, has_drafts=depth > 0, rope_shifts=shifts)
         result = target.forward(weights.target, state.caches, batch, config.kernels, config.needs.taps)
         logits = target.logits(weights.target, result.hidden, config.kernels)
 

@@ -11,7 +11,8 @@ from jaxtyping import Array, Int
 from jaxspec.sampling import logprobs
 from jaxspec.sampling.rows import Rows
 from jaxspec.sampling.verifiers import Drafts, Verifier
-from jaxspec.specs.token_batch import Features, Hidden, TokenBatch
+from jaxspec.specs.token_batch import Features, Hidden, ImageTokens, TokenBatch
+from jaxspec.step.images import ImagePlan
 from jaxspec.step.state import Emitted, EngineWeights, Plan, State, StepConfig
 from jaxspec.step.verify import verify_and_advance
 from jaxspec_kernels.attention import Segments
@@ -27,6 +28,7 @@ class PrefillPlan(NamedTuple):
     starts: Int[Array, "segments"]
     counts: Int[Array, "segments"]
     final_tokens: Int[Array, "rows"]  # the index of each prompt's last token among all tokens of the pass, or -1
+    images: ImagePlan | None = None
 
     def rows_and_segments(self, config: StepConfig, state: State) -> tuple[Rows, Segments]:
         rows = self.plan.rows(config, state)
@@ -38,6 +40,9 @@ def prefill(
 ) -> tuple[State, Emitted, Hidden, Features]:
     target, (rows, segments) = config.target, chunks.rows_and_segments(config, state)
     batch = TokenBatch(rows.owners_of(segments).tokens_at(segments.positions(width)), segments)
+    if chunks.images is not None and state.staged_images is not None:
+        images = ImageTokens(chunks.images.is_image, batch.unflatten(state.staged_images))
+        batch = replace(batch, images=images, rope_shifts=chunks.images.rope_shifts)
     hidden, features, caches, _ = target.forward(weights.target, state.caches, batch, config.kernels, config.needs.taps)
 
     # Rows whose prompt continues in a later pass become padding, so that they get no token.
@@ -45,7 +50,8 @@ def prefill(
     final_states = hidden.reshape(-1, 1, hidden.shape[-1])[chunks.final_tokens]
     logits = target.logits(weights.target, final_states, config.kernels)
     no_drafts = Drafts(jnp.zeros((len(logits), 0), jnp.int32))
-    state, emitted = verify_and_advance(Verifier(), state, ending, logits, no_drafts)
+    verifier = Verifier(scores_processed=config.verifier.scores_processed)
+    state, emitted = verify_and_advance(verifier, state, ending, logits, no_drafts)
     return state._replace(caches=caches), emitted, hidden, features
 
 
@@ -57,7 +63,8 @@ def score_prompts(
     next_tokens = rows.owners_of(segments).tokens_at(segments.positions(hidden.shape[1]) + 1)
 
     def score(group: tuple[Array, Array]) -> logprobs.Logprobs:
-        return logprobs.score(config.target.logits(weights.target, group[0], config.kernels), group[1])
+        logits = config.target.logits(weights.target, group[0], config.kernels)
+        return lax.platform_dependent(logits, group[1], cpu=logprobs.score_by_segment, default=logprobs.score)
 
     # The `batch_size` of `lax.map` would use `vmap`, which the kernels do not support, so we group by reshaping.
     size = max(size for size in range(1, SCORED_SEGMENTS + 1) if len(hidden) % size == 0)

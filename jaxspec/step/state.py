@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import Mesh
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from jaxspec.drafters.base import Drafter, DrafterState
 from jaxspec.drafters.needs import DrafterNeeds
@@ -54,6 +54,8 @@ class State(NamedTuple):
     caches: Caches  # the target's
     drafter: DrafterState
     grammars: Grammars | None = None  # only programs for requests with grammars get them
+    # Only with a vision tower: the embeddings of the image tokens in the next prefill.
+    staged_images: Float[Array, "prefill_tokens hidden"] | None = None
 
 
 @jax.tree_util.register_dataclass

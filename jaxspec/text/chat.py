@@ -1,17 +1,16 @@
 """Chooses a chat template, and uses it to turn a conversation into a prompt."""
 
-import logging
 import os
 from collections.abc import Mapping
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from jaxspec import checks
-from jaxspec.text.messages import Message, developer_as_system, read_messages
+from jaxspec.text.messages import Message, developer_as_system, images_in, read_messages
 from jaxspec.text.sandbox import MAX_TEMPLATE_LENGTH, Template, compile_template
+from jaxspec.warn_once import new_warn_once
 
-logger = logging.getLogger("jaxspec")
+_warn_once = new_warn_once()
 
 _END_MARK = "JAXSPEC_END_OF_FINAL_MESSAGE"
 
@@ -27,9 +26,11 @@ def render_chat(model_templates: Mapping[str, str], messages: Any, options: Mapp
         raise ValueError("add_generation_prompt and continue_final_message exclude each other")
     if has_tools := variables["tools"] is not None:
         variables["tools"] = checks.items("tools", variables["tools"], "JSON schemas")
-    template = compile_template(_choose_template(model_templates, variables.pop("chat_template", None), has_tools))
+    template = compile_template(choose_template(model_templates, variables.pop("chat_template", None), has_tools))
 
     conversation = read_messages(messages)
+    if (images := images_in(conversation)) and not {"image", "image_url"} & template.keys_and_literals:
+        raise ValueError(f"{next(iter(images))} is an image, and the chat template has no place for one")
     if "developer" not in template.keys_and_literals:
         conversation = developer_as_system(conversation)
     _warn_of_ignored_inputs(template, conversation, variables)
@@ -42,14 +43,16 @@ def _render_with_open_end(template: Template, conversation: list[Message], varia
     """Cuts the prompt where the final message's content ends, so that the model continues that message."""
     *earlier, final = conversation
     # The space after the mark shows whether the template trims messages.
-    marked = final | {"content": f"{final['content']}{_END_MARK} "}
+    content, end = final["content"], f"{_END_MARK} "
+    is_list = isinstance(content, list)
+    marked = final | {"content": [*content, {"type": "text", "text": end}] if is_list else f"{content}{end}"}
     prompt, mark, rest = template.render(variables | {"messages": [*earlier, marked]}).rpartition(_END_MARK)
     if not mark:
         raise ValueError("continue_final_message is set, but the chat template leaves the final message out")
     return prompt if rest.startswith(" ") else prompt.rstrip()
 
 
-def _choose_template(model_templates: Mapping[str, str], given: Any, has_tools: bool) -> str:
+def choose_template(model_templates: Mapping[str, str], given: Any, has_tools: bool) -> str:
     if isinstance(given, os.PathLike):
         return _read_template(Path(given))
     if given is not None:
@@ -63,6 +66,13 @@ def _choose_template(model_templates: Mapping[str, str], given: Any, has_tools: 
         names = list(model_templates)
         raise ValueError(f"this model has no default chat template; pass as chat_template one of {names}")
     raise ValueError("this model has no chat template; pass chat_template, or use a plain prompt")
+
+
+def read_template_option(given: str) -> str:
+    """Returns the source of a template that is given as such or as a file, and checks its syntax."""
+    source = given if _is_jinja(given) else _read_template(Path(given))
+    compile_template(source)
+    return source
 
 
 def _read_template(path: Path) -> str:
@@ -84,14 +94,9 @@ def _is_jinja(text: str) -> bool:
 
 
 def _warn_of_ignored_inputs(template: Template, conversation: list[Message], variables: Mapping[str, Any]) -> None:
-    for name in ("tools", "documents"):
-        if variables[name] and name not in template.variables:
-            _warn_once(template, name)
+    ignored = [name for name in ("tools", "documents") if variables[name] and name not in template.variables]
     if "tool_calls" not in template.keys_and_literals and any("tool_calls" in message for message in conversation):
-        _warn_once(template, "tool_calls")
-
-
-@lru_cache(maxsize=128)
-def _warn_once(template: Template, name: str) -> None:
-    """The cache limits the warning to once for each template and name."""
-    logger.warning("the chat template ignores %s, so the model will not see them; pass another chat_template", name)
+        ignored.append("tool_calls")
+    for name in ignored:
+        message = f"the chat template ignores {name}, so the model will not see them; pass another chat_template"
+        _warn_once(message, template)

@@ -46,6 +46,7 @@ class Detokenizer:
             for token in sorted(named, key=lambda token: -len(named[token])):
                 pattern = pattern.replace(named[token], self._placeholders[token])
             self._stop_by_pattern |= {string: string, pattern: string}
+        self._undecoded: list[int] = []  # Without stop strings, tokens are decoded together once the text is needed.
         self._confirmed_pieces: list[str] = []
         self._tail = ""  # This is the longest ending of the text that could still become a stop string.
         self._num_taken_from_tail = 0
@@ -54,6 +55,9 @@ class Detokenizer:
     @property
     def text(self) -> str:
         """Returns the text that no later stop string can remove. It only ever grows at its end."""
+        if self._undecoded:
+            self._confirmed_pieces.append(self._decoder.decode(self._undecoded))
+            self._undecoded = []
         self._confirmed_pieces = ["".join(self._confirmed_pieces)]
         text = self._confirmed_pieces[0] + self._tail if self._include_stop else self._confirmed_pieces[0]
         return text.translate(self._remove_placeholders) if self._placeholders else text
@@ -69,6 +73,9 @@ class Detokenizer:
         """Returns the stop string that the token completes, if any. Tokens after that are ignored."""
         if self._finished:
             return None
+        if not self._stop_by_pattern:
+            self._undecoded.append(token)
+            return None
         window = self._tail + self._decoder.decode([token]) + self._placeholders.get(token, "")
         if check_stop and (found := self._first_stop(window)):
             end, pattern = found
@@ -81,7 +88,8 @@ class Detokenizer:
 
     def finish(self) -> None:
         if not self._finished:
-            self._finish_with(self._tail + self._decoder.decode([], final=True))
+            self._finish_with(self._tail + self._decoder.decode(self._undecoded, final=True))
+            self._undecoded = []
 
     def _finish_with(self, text: str) -> None:
         self._confirmed_pieces.append(text)

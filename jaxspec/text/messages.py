@@ -9,13 +9,26 @@ from jaxspec import checks
 
 Message = dict[str, Any]
 
+_TEXT_PARTS = ("text", "refusal")
+# The keys that may hold the image, by the part's type: OpenAI's, vLLM's and transformers'.
+_IMAGE_PARTS = {"image_url": ("image_url",), "image_pil": ("image_pil",), "image": ("image", "url", "path")}
+
 
 def read_messages(messages: Any) -> list[Message]:
-    """Returns copies of the messages. Each content is one string, or an object if a tool returned one."""
+    """Returns copies of the messages.
+
+    Each content is one string, or a list of parts if it has an image, or an object if a tool returned one.
+    """
     listed = checks.items("messages", messages, "messages")
     if not listed:
         raise ValueError("messages must hold at least one message")
     return [_read_message(f"messages[{i}]", message) for i, message in enumerate(listed)]
+
+
+def images_in(conversation: list[Message]) -> dict[str, Any]:
+    """Takes the result of `read_messages`, and returns its images in order, by the names that errors use."""
+    parts = (part for message in conversation if isinstance(message["content"], list) for part in message["content"])
+    return {part._field: part._source for part in parts if isinstance(part, _ImagePart)}
 
 
 def developer_as_system(messages: list[Message]) -> list[Message]:
@@ -52,6 +65,14 @@ class _JsonObject(dict[str, Any]):
         return other + str(self)
 
 
+class _ImagePart(dict[str, Any]):
+    """A template sees only that there is an image, since its sandbox hides attributes that start with "_"."""
+
+    def __init__(self, field: str, source: Any) -> None:
+        super().__init__(type="image")
+        self._field, self._source = field, source
+
+
 def _read_message(field: str, given: Any) -> Message:
     # The OpenAI SDK writes unused fields as null, whereas templates test whether a field is present.
     fields = _read_object(field, given, "an object with a role and a content")
@@ -67,19 +88,33 @@ def _read_message(field: str, given: Any) -> Message:
     return message | {"content": _read_content(f"{field}.content", message.get("content"), message["role"])}
 
 
-def _read_content(field: str, content: Any, role: str) -> str | _JsonObject:
+def _read_content(field: str, content: Any, role: str) -> str | _JsonObject | list[dict[str, Any]]:
     if isinstance(content, Mapping) and role in ("tool", "ipython"):
         return _JsonObject(content)
-    if isinstance(content, list | tuple):
-        return "\n".join(_read_part(f"{field}[{i}]", part) for i, part in enumerate(content))
-    return checks.text(field, content)
+    if not isinstance(content, list | tuple):
+        return checks.text(field, content)
+    parts = [_read_part(f"{field}[{i}]", part) for i, part in enumerate(content)]
+    if all(part["type"] == "text" for part in parts):
+        return "\n".join(part["text"] for part in parts)
+    if role in ("system", "developer"):
+        raise ValueError(f"{field} has an image, which a {role} message cannot have")
+    return parts
 
 
-def _read_part(field: str, part: Any) -> str:
+def _read_part(field: str, part: Any) -> dict[str, Any]:
     if not isinstance(part, Mapping):
-        return checks.text(field, part)
-    kind = checks.choice(f"{field}.type", part.get("type"), ["text", "refusal"])
-    return checks.text(f"{field}.{kind}", part.get(kind))
+        return {"type": "text", "text": checks.text(field, part)}
+    if part.get("type") in ("video", "video_url"):
+        raise ValueError(f"{field} has the type {part['type']!r}, and video is not supported")
+    kind = checks.choice(f"{field}.type", part.get("type"), [*_TEXT_PARTS, *_IMAGE_PARTS])
+    if kind in _TEXT_PARTS:
+        return {"type": "text", "text": checks.text(f"{field}.{kind}", part.get(kind))}
+    key = next((key for key in _IMAGE_PARTS[kind] if part.get(key) is not None), kind)
+    field, source = f"{field}.{key}", part.get(key)
+    if kind == "image_url" and isinstance(source, Mapping):
+        checks.choice(f"{field}.detail", source.get("detail") or "auto", ["auto", "high"])
+        field, source = f"{field}.url", source.get("url")
+    return _ImagePart(field, source)
 
 
 def _read_tool_call(field: str, given: Any) -> dict[str, Any]:

@@ -4,13 +4,13 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 from functools import cache, cached_property
-from itertools import groupby
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
 from jaxspec import checks
 from jaxspec.text import files
-from jaxspec.text.chat import render_chat
+from jaxspec.text.chat import choose_template, render_chat
 
 # A byte-level vocabulary writes each byte as one character. A byte that is visible in Latin-1 stands for itself, and
 # the other bytes are given the characters from U+0100 on, in order.
@@ -19,7 +19,9 @@ _BYTE_OF_CHARACTER = {chr(byte): byte for byte in _VISIBLE_BYTES} | {
     chr(256 + i): byte for i, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE_BYTES)))
 }
 
+_LONG_TEXT = 20_000  # Encoding this many characters takes some milliseconds.
 _TENSOR_OPTIONS = ("padding", "truncation", "max_length", "return_tensors", "return_dict")
+_DECODE_OPTIONS = {"clean_up_tokenization_spaces": (False,)}
 
 
 class Encoding(dict[str, Any]):
@@ -41,6 +43,7 @@ class Tokenizer:
     ) -> None:
         self._backend, self._named_tokens, self._chat_templates = backend, named_tokens, chat_templates
         self.has_chat_template, self.response_template = bool(chat_templates), response_template
+        self.chat_template_sources = tuple(chat_templates.values())
         self._added_tokens = (
             backend.added_tokens if hasattr(backend, "added_tokens") else backend.get_added_tokens_decoder()
         )
@@ -67,6 +70,8 @@ class Tokenizer:
         self.eos_token, self.eos_token_id = self._token_and_id("eos_token")
         self.pad_token, self.pad_token_id = self._token_and_id("pad_token")
         self.unk_token, self.unk_token_id = self._token_and_id("unk_token")
+        self.special_tokens_map, self.chat_template = dict(named_tokens), chat_templates.get("default")
+        self.all_special_ids, self.all_special_tokens = list(self.special_tokens), list(self.special_tokens.values())
 
     @classmethod
     def from_folder(cls, folder: Path) -> "Tokenizer":
@@ -91,8 +96,28 @@ class Tokenizer:
     def get_vocab(self) -> dict[str, int]:
         return self._backend.get_vocab()
 
+    def get_added_vocab(self) -> dict[str, int]:
+        return {text: token for token, text in self.added_tokens.items()}
+
+    def get_chat_template(self, chat_template: str | None = None, tools: Any = None) -> str:
+        return choose_template(self._chat_templates, chat_template, tools is not None)
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return list(self._backend.encode(checks.text("text", text), add_special_tokens=add_special_tokens).ids)
+        if len(checks.text("text", text)) < _LONG_TEXT:
+            return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
+        # Only a batch releases the GIL, which the engine's thread needs meanwhile.
+        return list(self._backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def is_far_longer(self, text: str, num_tokens: int) -> bool:
+        """Whether the text has over twice as many tokens. Encoding megabytes at once takes minutes and gigabytes."""
+        if len(text) <= max(_LONG_TEXT, 8 * num_tokens):
+            return False
+        pieces = (text[start : start + _LONG_TEXT] for start in range(0, len(text), _LONG_TEXT))
+        counts = accumulate(len(self.encode(piece, add_special_tokens=False)) for piece in pieces)
+        return any(count > 2 * num_tokens for count in counts)
+
+    def tokenize(self, text: str, add_special_tokens: bool = False) -> list[str]:
+        return self.convert_ids_to_tokens(self.encode(text, add_special_tokens))
 
     def encode_prompt(self, text: str) -> list[int]:
         """Encodes a text to be continued, without the end token that some tokenizers append for training.
@@ -102,7 +127,9 @@ class Tokenizer:
         ids = self.encode(text)
         return ids[: len(ids) - self._num_appended_tokens]
 
-    def decode(self, ids: int | Iterable[int], skip_special_tokens: bool = False) -> str:
+    def decode(self, ids: int | Iterable[int], skip_special_tokens: bool = False, **others: Any) -> str:
+        if others:
+            checks.supported_options("decode", others, ["ids", "skip_special_tokens"], _DECODE_OPTIONS)
         tokens = checks.token_ids("ids", ids if isinstance(ids, Iterable) else [ids])
         shown = [token for token in tokens if self.appears_in_text(token, skip_special_tokens)]
         return "".join(
@@ -112,8 +139,13 @@ class Tokenizer:
             for literal, run in groupby(shown, key=self._literal_tokens.__contains__)
         )
 
-    def batch_decode(self, sequences: Iterable[Iterable[int]], skip_special_tokens: bool = False) -> list[str]:
-        return [self.decode(ids, skip_special_tokens) for ids in sequences]
+    def batch_decode(
+        self, sequences: Iterable[Iterable[int]], skip_special_tokens: bool = False, **others: Any
+    ) -> list[str]:
+        return [self.decode(ids, skip_special_tokens, **others) for ids in sequences]
+
+    def convert_tokens_to_string(self, tokens: Iterable[str]) -> str:
+        return self.decode(self.convert_tokens_to_ids(checks.items("tokens", tokens, "tokens")))
 
     def convert_tokens_to_ids(self, tokens: str | Iterable[str]) -> Any:
         """Returns the id of each token, or None for a token that the vocabulary lacks."""

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from jaxspec import checks
 from jaxspec.batch.progress import Speed, print_status, progress_bar
-from jaxspec.batch.request import Request
 from jaxspec.config import EngineConfig
 from jaxspec.frontend import Frontend
 from jaxspec.generation import Generation
+from jaxspec.protocol.request import Request
 from jaxspec.sampling_params import SamplingParams
 from jaxspec.training.examples import Answer
 

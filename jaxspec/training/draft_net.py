@@ -6,7 +6,8 @@ import jax
 import numpy as np
 
 from jaxspec import checks
-from jaxspec.layers.vocabulary import EMBEDDING, LM_HEAD, lm_head_arrays
+from jaxspec.layers.vocabulary import EMBEDDING, LM_HEAD
+from jaxspec.loading.placement import unquantized_lm_head
 from jaxspec.models.base import Model
 from jaxspec.models.draft_config import TOKEN_IDS, DraftNetConfig
 from jaxspec.specs.weights import Weights
@@ -42,7 +43,7 @@ def net_config(target: Model, settings: Settings) -> DraftNetConfig:
 
 def frozen_weights(config: DraftNetConfig, target: Weights, answer_tokens: np.ndarray) -> Weights:
     """Returns the target's embedding, and its LM head's rows for the answers' most frequent tokens."""
-    embed, lm_head = target[EMBEDDING], lm_head_arrays(target)[LM_HEAD]
+    embed, lm_head = target[EMBEDDING], unquantized_lm_head(target)
     if config.draft_vocab_size is None:
         return {EMBEDDING: embed, LM_HEAD: lm_head}
     # Ties go to low ids, which tokenizers give to common tokens.

@@ -1,7 +1,7 @@
 """Runs a training job: answers the prompts, trains a draft network, predicts its acceptance and saves it."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -59,7 +59,7 @@ def train_drafter(job: Job) -> SpeculativeMetrics:
     } | {name: getattr(job.engine, name) for name in ("tokenizer", "dtype", "max_model_len", "quantization")}
 
     with run.opened(answer_settings):
-        answers = collect_answers(run.answers, job.engine, prompts, job.max_tokens)
+        answers = collect_answers(run.answers, replace(job.engine, language_model_only=True), prompts, job.max_tokens)
         training, held_out = _split_held_out(answers, job.settings)
         dtype = default_dtype(job.engine, start_jax(job.engine.gpu_memory_utilization))
         trainer = Trainer(target.config, load_weights(target, dtype), job.settings, training, held_out)
@@ -82,7 +82,7 @@ def _checked_target(job: Job) -> Checkpoint:
     if job.engine.load_format == "dummy":
         raise ValueError("a head cannot be trained for random weights; leave --load-format out")
     check_vacant(job.output)
-    target = open_checkpoint(job.engine.model, job.engine.revision)
+    target = open_checkpoint(job.engine.model, job.engine.revision, text_only=True)
     config = net_config(target.config, job.settings)
     if job.export is not None:
         if job.export.resolve() == job.output.resolve():

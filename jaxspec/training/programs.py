@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Int
 from jaxspec.layers.vocabulary import EMBEDDING, LM_HEAD
 from jaxspec.models.base import Model
 from jaxspec.models.draft_config import TOKEN_IDS, DraftNetConfig
-from jaxspec.specs.caches import CacheSizes, arrays_of
+from jaxspec.specs.caches import CacheSizes, arrays_of, has_slot_state
 from jaxspec.specs.token_batch import Ids, TokenBatch
 from jaxspec.specs.weights import Weights
 from jaxspec.training.examples import Examples
@@ -22,6 +22,7 @@ from jaxspec_kernels.attention import Segments
 from jaxspec_kernels.linear.reference import matmul
 
 MIN_PADDED_LENGTH = 64
+RECURRENT_SEGMENT = 64  # A recurrent layer's work on a segment grows with the cube of its width.
 DRAFT_LOSS_DECAY = 0.8  # Later drafts weigh less, since they count only if the earlier ones are accepted.
 
 _jit = functools.partial(jax.jit, static_argnames=("config", "depth"))
@@ -32,11 +33,16 @@ def tapped_states(
     target: Model, taps: tuple[int, ...], weights: Weights, tokens: Ids
 ) -> Float[Array, "rows width all"]:
     """Returns the states at `taps` and then the final state, side by side. Each row is one sequence."""
-    rows, width = tokens.shape
-    sizes = CacheSizes(num_slots=rows, num_pages=rows, page_size=width, dtype=weights[EMBEDDING].dtype)
-    scratch, slots = sizes.zeros(arrays_of(target.caches(), width)), jnp.arange(rows)
-    segments = Segments(page_table=slots[:, None], rows=slots, starts=0 * slots, counts=jnp.full(rows, width))
-    return target.forward(weights, scratch, TokenBatch(tokens, segments), "xla", (*taps, target.num_layers)).features
+    rows, length = tokens.shape
+    width = RECURRENT_SEGMENT if has_slot_state(target.caches()) else length
+    tokens = jnp.pad(tokens, [(0, 0), (0, -length % width)])
+    sizes = CacheSizes(num_slots=rows, num_pages=rows, page_size=tokens.shape[1], dtype=weights[EMBEDDING].dtype)
+    scratch = sizes.zeros(arrays_of(target.caches(), sizes.page_size))
+    slots, starts = jnp.divmod(jnp.arange(0, tokens.size, width), sizes.page_size)
+    segments = Segments(jnp.arange(rows)[:, None], slots, starts, counts=jnp.full_like(slots, width))
+    batch = TokenBatch(tokens.reshape(-1, width), segments)
+    states = target.forward(weights, scratch, batch, "xla", (*taps, target.num_layers)).features
+    return states.reshape(*tokens.shape, -1)[:, :length]
 
 
 def packed_row_states(
@@ -66,18 +72,30 @@ def train_step(
     anchors: Anchors,
     rate: Array,
 ) -> tuple[TrainState, Array]:
-    """The loss is the cross-entropy against the target's own distribution over the draft vocabulary."""
     features, final = jnp.split(target_states, [len(config.taps) * config.target_hidden_size], axis=-1)
-    offsets = jnp.arange(depth)
-    labels = take_columns(jax.nn.softmax(matmul(final, frozen[LM_HEAD], jnp.float32)), anchors[..., None] + offsets)
-    loss_weights = DRAFT_LOSS_DECAY**offsets * (offsets < take_columns(examples.remaining, anchors)[..., None])
+    predicted = jax.nn.softmax(matmul(final, frozen[LM_HEAD], jnp.float32))
 
     def loss_of(weights: Weights) -> Array:
-        logits = draft_logits(config, depth, _net_weights(weights, frozen), examples, features, anchors)
-        losses = optax.softmax_cross_entropy(logits, labels)
-        return (loss_weights * losses).sum() / jnp.maximum(loss_weights.sum(), 1)
+        return draft_loss(config, depth, _net_weights(weights, frozen), examples, features, predicted, anchors)
 
     return adamw_step(state, loss_of, rate)
+
+
+def draft_loss(
+    config: DraftNetConfig,
+    depth: int,
+    weights: Weights,
+    examples: Examples,
+    features: Array,
+    predicted: Float[Array, "rows width draft_vocab"],
+    anchors: Anchors,
+) -> Array:
+    """The cross-entropy of the drafts against `predicted`, the target's own distribution after each token."""
+    offsets = jnp.arange(depth)
+    logits = draft_logits(config, depth, weights, examples, features, anchors)
+    losses = optax.softmax_cross_entropy(logits, take_columns(predicted, anchors[..., None] + offsets))
+    loss_weights = DRAFT_LOSS_DECAY**offsets * (offsets < take_columns(examples.remaining, anchors)[..., None])
+    return (loss_weights * losses).sum() / jnp.maximum(loss_weights.sum(), 1)
 
 
 @_jit

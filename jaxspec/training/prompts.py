@@ -11,12 +11,15 @@ from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxspec.batch.fields import PROMPT_FIELDS, PROMPT_OPTIONS
+from jaxspec.batch.fields import PROMPT_OPTIONS
 from jaxspec.batch.formats import detect_format, read_rows
 from jaxspec.batch.openai_dialect import ROW_FIELDS
-from jaxspec.batch.request import Defaults, Dialect, Request
+from jaxspec.batch.request import Defaults, Dialect
 from jaxspec.batch.source import Row, open_source
 from jaxspec.batch.tasks import detect_dialect
+from jaxspec.protocol.fields import PROMPT_FIELDS
+from jaxspec.protocol.request import Request
+from jaxspec.text.messages import images_in, read_messages
 
 
 def read_prompts(path: Path, column: str | None, chat: bool, folder_version: int) -> list[Request]:
@@ -28,6 +31,8 @@ def read_prompts(path: Path, column: str | None, chat: bool, folder_version: int
         for row in read_rows(source, file_format, column):
             try:
                 request = _read_prompt(dialect, row, [column] if column else PROMPT_FIELDS, folder_version)
+                if request.messages is not None and images_in(read_messages(request.messages)):
+                    raise ValueError("it has an image, and a head is trained on text only")
             except ValueError as error:
                 raise ValueError(f"line {row.line} of {source.name}: {error}") from None
             prompts[_prompt_key(request)] = request

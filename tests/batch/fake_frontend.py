@@ -49,7 +49,7 @@ class FakeFrontend:
         self.loads += 1
         return nullcontext(self)
 
-    def prepare(self, prompt, params):
+    def prepare(self, prompt, params, streams=False):
         if isinstance(prompt, dict):
             prompt = "".join(map(chr, checks.token_ids("the prompt", prompt["prompt_token_ids"], vocab_size=128)))
         if len(prompt) > MAX_MODEL_LEN:
@@ -57,7 +57,7 @@ class FakeFrontend:
         self.prepared.append(FakeGeneration(prompt.encode(), params))
         return self.prepared[-1]
 
-    def prepare_chat(self, messages, params, options, tool_use):
+    def prepare_chat(self, messages, params, options, tool_use, streams):
         return self.prepare("".join(f"<{turn.get('role')}>{turn.get('content')}" for turn in messages), params)
 
     def run(self, generations):

@@ -14,11 +14,11 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from jaxspec.batch.fields import PROMPT_FIELDS, SAMPLING_FIELDS
 from jaxspec.batch.openai_dialect import OpenAIDialect
 from jaxspec.batch.request import Defaults
 from jaxspec.batch.source import Row
 from jaxspec.outputs import CompletionOutput, Logprob
+from jaxspec.protocol.fields import PROMPT_FIELDS, SAMPLING_FIELDS
 from jaxspec.text.tokenizer import Tokenizer
 from tests.batch.fake_frontend import NOT_FINITE, SLOTS
 
@@ -107,7 +107,7 @@ def test_parquet_values_pass_through_as_json(batch):
         ({"prompt_token_ids": [999]}, "from 0 to 127"),
         ({"prompt": "x" * 999}, "too long"),
         ({"prompt": "a", "temperature": "hot"}, "temperature must be"),
-        ({"prompt": "a", "bad_words": ["x"]}, "does not support 'bad_words'"),
+        ({"prompt": "a", "length_penalty": 2}, "does not support 'length_penalty'"),
         ({"prompt": "a", "id": "first"}, "repeats that of line 1"),
         ({"prompt": "a", "id": [1]}, "id must be"),
         ({"prompt": NOT_FINITE}, "not finite"),
@@ -200,7 +200,7 @@ def test_an_unsupported_openai_request_fails_alone(batch, row, cause):
         ("functions", [{"name": "tide"}], []),
         ("best_of", 3, 1),
         ("use_beam_search", True, False),
-        ("continue_final_message", True, False),
+        ("truncate_prompt_tokens", 5, None),
         ("sampling_params", {"temperature": 0}, {}),
         ("do_sample", False, True),
     ],

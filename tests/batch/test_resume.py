@@ -288,3 +288,11 @@ def test_twenty_kills_of_the_real_engine_leave_the_same_file(workspace, real_com
     flags = ("--dtype", "float32", "--drafter", "ngram", "--max-num-seqs", "4")
     whole, killed = kill_at_random_points(workspace, real_command, *SEED, *flags)
     assert killed == whole
+
+
+@pytest.mark.parametrize("is_set_first", [True, False])
+def test_a_setting_that_is_stored_only_when_set_must_not_change_either(batch, frontend, is_set_first):
+    batch.write_prompts(2)
+    flags = ["--logprobs-mode", "processed_logprobs"]
+    assert batch.run(*flags * is_set_first) == 0
+    assert batch.run(*flags * (not is_set_first)) == 2 and "logprobs_mode was" in batch.message

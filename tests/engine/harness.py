@@ -83,7 +83,13 @@ def stalled_after(llm, num_tokens):
 
 
 def metrics_of(llm):
-    return {m.name.partition(":")[2]: m.value if hasattr(m, "value") else m.values for m in llm.get_metrics()}
+    """A histogram is given whole, and a counter with labels by its label."""
+    return {
+        m.name.partition(":")[2] + "".join(f":{label}" for label in getattr(m, "labels", {}).values()): (
+            getattr(m, "value", getattr(m, "values", m))
+        )
+        for m in llm.get_metrics()
+    }
 
 
 def is_idle(llm):

@@ -40,6 +40,8 @@ class Device:
         self.tokens, self.live = {}, {}  # by slot
         self.target, self.drafter = {}, {}  # by page and offset
         self.page_table = {}  # by slot and column
+        self.begun = set()  # the leases that have read their pages
+        self.states, self.snapshots = {}, {}  # the tokens that a recurrent state has taken in
 
     def launch(self, batch):
         self.page_table |= {(slot, column): page for slot, column, page in batch.new_pages}
@@ -49,7 +51,11 @@ class Device:
             limits = self.scheduler.limits
             segments = sum(limits.segments_for(chunk.end - chunk.start) for chunk in batch.chunks)
             assert 0 < segments * limits.segment_width <= limits.max_prefill_tokens
-            return [self._prefill(chunk) for chunk in batch.chunks]
+            self.states |= {slot: self.snapshots[snapshot] for slot, snapshot in batch.restores}
+            rows = [self._prefill(chunk) for chunk in batch.chunks]
+            self.snapshots |= {snapshot: self.states[slot] for slot, snapshot in batch.saves}
+            assert len(self.snapshots) <= limits.num_snapshots
+            return rows
         for lease, start, end in batch.catch_up:
             assert not self.needs.observes_every_step, "the features to catch up on are gone"
             self._feed_drafter(lease, self.tokens[lease.slot], start, end)
@@ -58,7 +64,9 @@ class Device:
     def _prefill(self, chunk):
         lease, start, end = chunk
         tokens = self.tokens[lease.slot]
+        self.begun.add(lease)
         self._forward(self.target, lease, tokens[:end], start)
+        self._roll_state(lease, start, end)
         row = self._advance(lease, 1) if chunk.ends_prompt else Row([])
         if lease.feeds_drafter:
             self._feed_drafter(lease, tokens, start, end)
@@ -78,9 +86,16 @@ class Device:
             self._propose(lease, guess, length, usable)
         self._forward(self.target, lease, guess, length - 1)
         row = self._advance(lease, right + 1)
+        self._roll_state(lease, length - 1, len(tokens) - 1)
         if self.needs.observes_every_step:
             self._feed_drafter(lease, tokens, length - 1, len(tokens) - 1)
         return row._replace(drafted=usable > 0)
+
+    def _roll_state(self, lease, start, end):
+        tokens = self.tokens[lease.slot]
+        if self.scheduler.limits.has_slot_state:
+            assert start == 0 or self.states[lease.slot] == tokens[:start], "a state of other tokens was read"
+            self.states[lease.slot] = tokens[:end]
 
     def _propose(self, lease, guess, length, usable):
         """What a head writes from its own states is never what the target's features would give."""
@@ -114,7 +129,8 @@ class Device:
             if position < start:
                 assert cache.get(place) == content, "a stale position was read"
             else:
-                assert [other for other in scheduler.running.values() if page in other.pages] == [lease]
+                owner, *twins = (other for other in scheduler.running.values() if page in other.pages)
+                assert owner is lease and not any(twin in self.begun for twin in twins)
                 assert page not in scheduler.pool._key_of, "a published page was written"
                 cache[place] = content if reads else None
 

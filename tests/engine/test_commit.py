@@ -116,16 +116,14 @@ def test_the_text_is_that_of_the_whole_sum_at_every_accepted_count(drafting_llm,
     assert (metrics_of(llm)["num_preemptions"] > 0) == (event == "preemption")
 
 
-def test_a_repeated_prompt_is_not_served_from_the_prefix_cache(drafting_llm, expected):
+def test_a_repeated_prompt_is_served_from_a_snapshot(drafting_llm, expected):
     llm = drafting_llm()
     generate(llm, JOBS)
     again = generate(llm, JOBS)
     assert tokens_of(again) == expected
-    assert not any(output.num_cached_tokens for output in again)
+    assert [output.num_cached_tokens for output in again] == [0, 0, 0, 0, 0, 16, 0, 0]
 
 
 def test_what_needs_a_cache_that_rolls_back_is_refused(make_llm, model):
     with pytest.raises(ValueError, match="recurrent layers cannot be a draft model"):
         make_llm({"model": model})
-    with pytest.raises(ValueError, match="batch_invariant=True is not supported for a model with recurrent layers"):
-        make_llm(model=model, batch_invariant=True)

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.skipif(jax.__version_info__ < MIN_JAX, reason="this JAX
 
 HOPPER = Mock(jax.Device, platform="gpu", compute_capability="9.0", device_kind="H100")
 MODEL = Llama(256, 128, 256, num_layers=2, num_heads=2, num_kv_heads=1, head_dim=64, max_positions=256)
-WIDE_HEADS, ODD_VOCABULARY = replace(MODEL, head_dim=256), replace(MODEL, vocab_size=257)
+ODD_HEADS, ODD_VOCABULARY = replace(MODEL, head_dim=96), replace(MODEL, vocab_size=257)
 
 
 @pytest.fixture(autouse=True)
@@ -24,14 +24,15 @@ def forget_warnings():
 
 
 def choose(*networks, dtype="bfloat16", **options):
-    return kernel_choice.choose_kernels(EngineConfig(model="any", **options), HOPPER, dtype, list(networks))
+    config = EngineConfig(model="any", **options)
+    return kernel_choice.choose_kernels(config, HOPPER, dtype, list(networks), [{}] * len(networks))
 
 
 @pytest.mark.parametrize(
     ("model", "options", "reasons"),
     [
         (MODEL, {}, []),
-        (WIDE_HEADS, {}, ["head size of 64 or 128, not 256"]),
+        (ODD_HEADS, {}, ["head size of 64, 128 or 256, not 96"]),
         (MODEL, {"block_size": 8}, ["block_size of 16, 32 or a multiple of 64, not 8"]),
         (ODD_VOCABULARY, {}, ["not of shape (257, 128)"]),
     ],
@@ -46,7 +47,7 @@ def test_a_dtype_without_kernels_sends_everything_to_xla():
     assert choose(MODEL, dtype="float32") == "xla"
 
 
-@pytest.mark.parametrize("lacking", [WIDE_HEADS, ODD_VOCABULARY])
+@pytest.mark.parametrize("lacking", [ODD_HEADS, ODD_VOCABULARY])
 def test_batch_invariance_refuses_a_fallback_only_in_the_target(lacking):
     assert choose(MODEL, lacking, batch_invariant=True) == "invariant"
     with pytest.raises(ValueError, match="needs the Pallas kernels throughout"):
@@ -55,4 +56,4 @@ def test_batch_invariance_refuses_a_fallback_only_in_the_target(lacking):
 
 def test_asking_for_pallas_refuses_attention_on_xla():
     with pytest.raises(ValueError, match=r"kernels='pallas' cannot be used.*head size"):
-        choose(WIDE_HEADS, kernels="pallas")
+        choose(ODD_HEADS, kernels="pallas")

@@ -23,8 +23,8 @@ for module in pkgutil.walk_packages(jaxspec.__path__, "jaxspec."):
         try:
             importlib.import_module(module.name)
         except ModuleNotFoundError as error:
-            # Only the batch job's modules may need the optional ray extra.
-            assert error.name == "ray" and module.name.startswith("jaxspec.batch."), (module.name, error)
+            user_of_extra = {"ray": "jaxspec.batch.", "tunix": "jaxspec.tunix"}[error.name]
+            assert module.name.startswith(user_of_extra), (module.name, error)
 assert not sys.modules["jax._src.xla_bridge"].backends_are_initialized()
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)

@@ -66,6 +66,18 @@ def test_the_default_number_of_slots_leaves_half_of_the_memory_for_pages():
         assert plan([recurrent]).num_slots == (72 - 15) // 2
 
 
+def test_snapshots_take_a_fifth_of_the_pages_memory_and_never_make_an_engine_too_large(caplog):
+    recurrent, size = [RunningSumModel(**vars(TARGET))], 147 * 2**20
+    with mock.patch.object(RunningSum, "arrays", lambda *_: ArraySpec("slot", (size,), dtype="int8")):
+        without, default = plan(recurrent, enable_prefix_caching=False), plan(recurrent)
+        assert without.num_snapshots == plan().num_snapshots == 0
+        assert default.num_snapshots * size == pytest.approx(pool_bytes(without) / 5, abs=size)
+        assert pool_bytes(without) - pool_bytes(default) == pytest.approx(default.num_snapshots * size, rel=0.01)
+        assert plan(recurrent, max_num_seqs=2).num_snapshots == 8
+        assert plan(recurrent, num_gpu_blocks_override=without.num_pages).num_snapshots == 0
+        assert "prefix caching is off" in caplog.text
+
+
 def test_a_cpu_takes_a_modest_pool():
     assert pool_bytes(plan(platform="cpu", gib=512)) <= 2 * GIB
 

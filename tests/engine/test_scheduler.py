@@ -2,6 +2,7 @@
 
 import random
 from collections import Counter, deque
+from dataclasses import replace
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -37,16 +38,20 @@ class Machine(RuleBasedStateMachine):
         page_size=st.sampled_from([2, 1, 4]),
         spare_pages=st.sampled_from([0, 3, 40]),
         caches=st.sampled_from([True, True, False]),
+        snapshots=st.sampled_from([0, 1, 0, 3, 20]),
+        segments=st.sampled_from([None, None, 1]),
         seed=st.integers(0, 1000),
     )
-    def start(self, slots, chunk, page_size, spare_pages, caches, seed):
-        limits = Limits(MAX_LEN, slots, chunk, page_size, MAX_LEN // page_size + spare_pages)
-        self.scheduler = Scheduler(limits, self.needs, self.choose_depth, caches)
+    def start(self, slots, chunk, page_size, spare_pages, caches, snapshots, segments, seed):
+        num_pages = MAX_LEN // page_size + spare_pages
+        limits = Limits(MAX_LEN, slots, chunk, page_size, num_pages, num_snapshots=snapshots * caches)
+        limits = replace(limits, has_slot_state=snapshots > 0)
+        self.scheduler = Scheduler(limits, self.needs, self.choose_depth, caches, lambda chunks: segments)
         self.device = Device(self.scheduler, random.Random(seed))
 
     def choose_depth(self, rows, context, usable):
-        slots = [lease for lease in self.scheduler.running.values() if self.device.live[lease.slot]]
-        for lease in slots:
+        prefilled = [lease for lease in self.scheduler.running.values() if lease.prefilled == lease.prefill_end]
+        for lease in (lease for lease in prefilled if self.device.live[lease.slot]):
             assert usable >= lease.request.max_length - len(self.device.tokens[lease.slot]) - 1
         return self.depth, min(rows, self.most_rows or rows)
 
@@ -57,14 +62,19 @@ class Machine(RuleBasedStateMachine):
         max_tokens=st.sampled_from([MAX_LEN, 1, 2, 3, 8]),
         stops=st.booleans(),
         copies=st.integers(1, 3),
+        are_samples=st.booleans(),
+        streams=st.booleans(),
     )
-    def arrive(self, like, shared, own, max_tokens, stops, copies):
+    def arrive(self, like, shared, own, max_tokens, stops, copies, are_samples, streams):
         """A prompt begins as an earlier request's prompt and output did."""
         earlier = run_alone(self.requests[like % len(self.requests)]) if self.requests else []
         prompt = (earlier[:shared] + own or [1])[: MAX_LEN - 1]
-        for _ in range(copies):
+        for copy in range(copies):
             max_length = min(MAX_LEN, len(prompt) + max_tokens)
             self.requests.append(Request(list(prompt), PARAMS, max_length, stop_ids=frozenset([STOP] * stops)))
+            self.requests[-1].streams = streams
+            if are_samples:
+                self.requests[-1].prompt_id = self.requests[-1 - copy].prompt_id
             self.scheduler.waiting.append(self.requests[-1])
 
     @rule(which=st.integers(0, 7))
@@ -125,9 +135,10 @@ class Machine(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("needs", NEEDS.values(), ids=NEEDS)
-def test_any_order_of_events_keeps_bounds_pages_and_outputs_right(needs):
+def test_any_order_of_events_keeps_bounds_pages_and_outputs_right(needs, monkeypatch):
+    monkeypatch.setattr("jaxspec.engine.scheduling.snapshots.UNREPEATED_TOKENS", 1)  # These prompts are short.
     seeded = settings(
-        max_examples=100,
+        max_examples=150,
         stateful_step_count=30,
         derandomize=True,
         database=None,

@@ -11,7 +11,7 @@ def test_a_twins_counts_are_exact(make_llm, tiny_model):
     generate(llm, [job])
     metrics = metrics_of(llm)
     assert metrics.pop("compiled_programs") > 0
-    assert metrics == {
+    expected = {
         "spec_decode_num_drafts": 6,
         "spec_decode_num_draft_tokens": 14,
         "spec_decode_num_accepted_tokens": 14,
@@ -22,6 +22,7 @@ def test_a_twins_counts_are_exact(make_llm, tiny_model):
         "prefix_cache_hits": 2 * PAGE,
         "num_preemptions": 0,
     }
+    assert {name: metrics[name] for name in expected} == expected
 
 
 @pytest.mark.parametrize("last", range(9))

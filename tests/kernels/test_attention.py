@@ -20,6 +20,7 @@ class Case(NamedTuple):
     page_size: int = 64
     splits: int | None = 1
     causal: bool = True
+    is_fp8: bool = False
 
 
 SMALL = {
@@ -33,13 +34,19 @@ SMALL = {
     "not causal": Case([(0, 60, 8), (1, 3, 5), (2, 9, 0)], 8, splits=2, causal=False),
     "a KV head for each query head": Case([(0, 100, 2)], 2, heads=2, kv_heads=2, splits=2),
     "small pages": Case([(0, 15, 2), (1, 143, 1)], 2, page_size=16, splits=2),
+    "large heads": Case([(0, 126, 4), (1, 3, 2)], 4, heads=6, dim=256, splits=2),
     "large pages": Case([(0, 127, 2), (1, 200, 1)], 2, page_size=128),
+    "FP8 pages": Case([(0, 190, 4), (1, 3, 2)], 4, dim=128, is_fp8=True),
+    "FP8 pages, small heads": Case([(0, 62, 4), (1, 3, 2)], 4, page_size=16, splits=2, is_fp8=True),
+    "FP8 pages, large heads": Case([(0, 126, 4)], 4, dim=256, is_fp8=True),
 }
 LLAMA = {"heads": 32, "kv_heads": 8, "dim": 128, "splits": None}
 LARGE = {
     "one long row": Case([(0, 8190, 4)], 4, **LLAMA),
     "a large batch": Case([(row, row * 31 % 1100, row % 9) for row in range(70)], 8, **LLAMA),
     "a large batch on small pages": Case([(row, row * 37, row % 3) for row in range(20)], 2, **LLAMA, page_size=32),
+    "large heads, one split": Case([(0, 500 + 32 * i, 32) for i in range(8)], 32, heads=24, kv_heads=4, dim=256),
+    "a large batch on FP8 pages": Case([(row, row * 31 % 1100, 1) for row in range(70)], 1, **LLAMA, is_fp8=True),
     "a long chunk": Case([(0, 1000 + 16 * i, 16) for i in range(32)], 16, **LLAMA | {"dim": 64}),
 }
 
@@ -51,8 +58,9 @@ def make_inputs(case, dtype):
     lengths = [max((s + c) * (c > 0) for r, s, c in case.spans if r == row) for row in range(rows.max() + 1)]
     pages_per_row = max(lengths) // case.page_size + 2
     table = rng.permutation(len(lengths) * pages_per_row).reshape(len(lengths), -1).astype(np.int32)
-    pages = np.full((table.size, case.kv_heads, 2, case.page_size, case.dim), np.nan, dtype)
-    dense = [rng.standard_normal((length, case.kv_heads, 2, case.dim)).astype(dtype) for length in lengths]
+    stored = jnp.float8_e4m3fn if case.is_fp8 else dtype
+    pages = np.full((table.size, case.kv_heads, 2, case.page_size, case.dim), np.nan, stored)
+    dense = [rng.standard_normal((length, case.kv_heads, 2, case.dim)).astype(stored) for length in lengths]
     for row, kv in enumerate(dense):
         page, offset = np.divmod(np.arange(len(kv)), case.page_size)
         pages[table[row, page], :, :, offset] = kv
@@ -94,6 +102,23 @@ def test_reference(name):
     )
 
 
+@pytest.mark.parametrize("causal", [True, False])
+def test_reference_on_a_long_prefill_with_gaps(causal):
+    spans = [(0, 0, 0), *((0, start, 16) for start in range(48, 1000, 64)), *((1, 64 * i, 1) for i in range(16))]
+    check(reference.paged_attention, Case(spans, 16, causal=causal), np.float32, 1e-5)
+
+
+@pytest.mark.parametrize(("seed", "page_size"), [(0, 16), (1, 48), (2, 64), (3, 256)])
+def test_reference_on_chunks_of_any_length_between_empty_segments(seed, page_size):
+    """A CPU joins a chunk's segments into tiles, so the chunks begin and end at every place in a tile."""
+    rng, spans = np.random.default_rng(seed), []
+    for row, length in enumerate(rng.permutation([1, 16, 17, 70, 128, 129, 300])):
+        first = rng.integers(200)
+        spans += [(row, first + offset, min(16, length - offset)) for offset in range(0, length, 16)]
+        spans += [(rng.integers(7), rng.integers(200), 0)] * rng.integers(3)
+    check(reference.paged_attention, Case(spans, 16, heads=6, kv_heads=2, page_size=page_size), np.float32, 1e-5)
+
+
 def test_reference_in_groups(monkeypatch):
     monkeypatch.setattr(reference, "MAX_GATHERED_ON_A_CPU", 600)
     check(reference.paged_attention, SMALL["decode at page edges"], np.float32, 1e-5)
@@ -125,12 +150,21 @@ def test_kernel_on_the_gpu(name):
 
 @pytest.mark.parametrize("kernels", ["xla", "interpret", pytest.param("pallas", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("start", [10, 61], ids=["within a tile", "across two tiles"])
-def test_a_draft_with_nans_affects_only_itself_and_later_tokens(kernels, start):
-    q, pages, segments, _ = make_inputs(Case([(0, start, 4)], 4), jnp.bfloat16)
-    attend = jax.jit(lambda pages: paged_attention(q[0], pages, segments, 4, kernels=kernels))
+@pytest.mark.parametrize("width", [4, 16])
+def test_a_draft_with_nans_affects_only_itself_and_later_tokens(kernels, start, width):
+    q, pages, segments, _ = make_inputs(Case([(0, start, width)], width), jnp.bfloat16)
+    attend = jax.jit(lambda pages: paged_attention(q[0], pages, segments, width, kernels=kernels))
     clean, with_nans = attend(pages), attend(pages.at[segments.page_table[0, 0], :, :, start + 2].set(jnp.nan))
     np.testing.assert_array_equal(with_nans[:2], clean[:2])
     assert jnp.isnan(with_nans[2:]).all()
+
+
+@pytest.mark.parametrize("kernels", ["xla", "interpret", pytest.param("pallas", marks=pytest.mark.gpu)])
+def test_a_gate_multiplies_the_output_by_its_sigmoid(kernels):
+    q, pages, segments, _ = make_inputs(Case([(0, 70, 3)], 3, heads=2, dim=256), jnp.bfloat16)
+    gate, plain = q[0, ::-1], paged_attention(q[0], pages, segments, 3, kernels="xla")
+    gated = paged_attention(q[0], pages, segments, 3, kernels=kernels, gate=gate)
+    np.testing.assert_allclose(np.float32(gated), np.float32(plain) / (1 + np.exp(-np.float32(gate))), atol=2e-2)
 
 
 def test_write_stores_the_real_tokens_and_nothing_else():

@@ -114,7 +114,6 @@ def test_a_window_that_never_applies_is_accepted(settings):
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"hidden_act": "gelu"}, "gelu"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
         ({"num_key_value_heads": 5}, "num_key_value_heads"),
         ({"head_dim": 7}, "head_dim"),
         ({"hidden_size": None}, "hidden_size"),

@@ -9,11 +9,14 @@ import pytest
 from huggingface_hub import constants, errors
 
 from jaxspec.loading.checkpoint import load_weights, open_checkpoint
+from jaxspec.loading.convert import convert
+from jaxspec.loading.drafter import open_mtp_head
 from jaxspec.loading.files import hub
 from jaxspec.loading.native.checkpoint import save_native
 from jaxspec.specs.weights import shapes_of
 from tests.drafters.harness import open_head
 from tests.drafters.layouts import write_head
+from tests.tiny import write_hybrid
 
 pytestmark = pytest.mark.installed
 
@@ -91,6 +94,16 @@ def test_a_native_model_is_downloaded_with_its_weights_last(copy_model, publish,
     checkpoint = open_checkpoint(MODEL)
     assert names_in(snapshot) == {"jaxspec.json"}
     assert load_weights(checkpoint, jnp.float32).keys() == shapes_of(model.config.weights()).keys()
+
+
+@pytest.mark.parametrize("has_head", [False, True])
+def test_an_mtp_head_is_found_on_the_hub_before_and_after_convert(publish, tmp_path, has_head):
+    snapshot = publish(write_hybrid(tmp_path / "remote", has_head=has_head))
+    convert(MODEL, tmp_path / "native", target=None, revision=None, dtype="auto", layout="native")
+    shutil.rmtree(snapshot)
+    publish(tmp_path / "native")
+    head = open_mtp_head(open_checkpoint(MODEL))
+    assert "fc.weight" in load_weights(head, jnp.float32) if has_head else head is None
 
 
 def test_a_hub_model_without_safetensors_is_refused(copy_model, publish):

@@ -128,7 +128,7 @@ def test_a_failed_save_leaves_nothing(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("outer", "inner", "message"),
     [
-        ({"format_version": 3}, {}, "format version 3.*upgrade jaxspec"),
+        ({"format_version": 4}, {}, "format version 4.*upgrade jaxspec"),
         ({"sha256": None}, {}, "sha256 in the manifest"),
         ({"format_version": None}, {}, "format_version"),
         ({"end_token_ids": [-1]}, {}, "end_token_ids"),

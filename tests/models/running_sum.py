@@ -43,6 +43,9 @@ class RunningSum:
     def commit(self, cache, records, batch, kept):
         return add_tokens(cache, records, batch, kept)[0]
 
+    def record_bytes(self, item_bytes):
+        return self.size * item_bytes
+
     def why_no_kernel(self, page_size):
         return None
 

@@ -8,7 +8,9 @@ from numpy.testing import assert_allclose, assert_equal
 
 from jaxspec import LLM, SamplingParams
 from tests.engine.harness import Recorder, loop_of, text
-from tests.tiny import FAMILY
+from tests.loading.conftest import FIXTURES
+from tests.loading.fp8_checkpoints import SCHEMES, write_twins
+from tests.tiny import FAMILY, write_hybrid, write_unsure_hybrid
 
 SIZES = {"max_model_len": 64, "block_size": 16, "max_num_seqs": 2, "max_num_batched_tokens": 32}
 PROMPTS = [{"prompt_token_ids": list(text(length))} for length in (19, 5, 35)]
@@ -76,6 +78,7 @@ def test_requests_with_grammars():
     assert results[0] == results[1]
 
 
+@pytest.mark.slow
 def test_one_request_at_a_time(family):
     """Needs the fewest programs, and so is the quick one."""
     check_equal(4, family / "target", family / "eagle", max_num_seqs=1, max_num_batched_tokens=16, block_size=64)
@@ -129,3 +132,47 @@ def test_bfloat16_is_as_near_to_float32_as_on_one_device(family):
 
     one, four = (np.linalg.norm(prompt_scores(n, "bfloat16") - prompt_scores(1, "float32")) for n in (1, 4))
     assert four < 1.5 * one, (four, one)
+
+
+@pytest.mark.parametrize("scheme", ["fp8 blocks", pytest.param("compressed channel", marks=slow)])
+def test_a_published_fp8_checkpoint(scheme, tmp_path):
+    """The shards cut through blocks, and the LM head is FP8 too."""
+    fp8, twin = write_twins(FIXTURES / "llama-biases", tmp_path, SCHEMES[scheme], lambda name: "embed" not in name)
+    prompt, outputs = {"prompt_token_ids": [5, 9, 2]}, []
+    for shards, folder in (2, fp8), (1, twin):
+        with load(shards, folder) as llm:
+            outputs.append(llm.generate(prompt, SamplingParams(max_tokens=1, seed=0, logprobs=8))[0].outputs[0])
+    assert_allclose(*(scores_of(output.logprobs) for output in outputs), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("drafter", "options"),
+    [
+        ("mtp", {"max_num_seqs": 1, "max_num_batched_tokens": 16, "block_size": 64}),
+        pytest.param("mtp", {"quantization": "fp8"}, marks=slow),
+        pytest.param(None, {}, marks=slow),
+    ],
+    ids=str,
+)
+def test_a_hybrid(drafter, options, tmp_path):
+    """Each device has one key head of the recurrence, and its two value heads."""
+    check_equal(2, write_unsure_hybrid(tmp_path), drafter, **options)
+
+
+@slow
+def test_a_hybrid_from_an_fp8_file(tmp_path):
+    fp8, _ = write_twins(write_unsure_hybrid(tmp_path / "source"), tmp_path, SCHEMES["fp8 blocks"])
+    check_equal(2, fp8, "mtp")
+
+
+@slow
+def test_a_hybrids_snapshots_are_split_like_its_state(tmp_path):
+    prompt, params = {"prompt_token_ids": list(text(45))}, SamplingParams(seed=0, max_tokens=8, ignore_eos=True)
+    with load(2, write_unsure_hybrid(tmp_path), "mtp") as llm:
+        miss, hit = (llm.generate(prompt, params)[0] for _ in range(2))
+    assert_equal((hit.num_cached_tokens, hit.outputs[0].token_ids), (32, miss.outputs[0].token_ids))
+
+
+def test_a_hybrids_key_heads_must_divide(tmp_path):
+    with pytest.raises(ValueError, match="its number of recurrent key heads is 1"):
+        load(2, write_hybrid(tmp_path, linear_num_key_heads=1))

@@ -10,6 +10,7 @@ from numpy.testing import assert_equal
 from jaxspec.engine.device.programs import Shape
 from tests.parallel.family import runner_of
 from tests.step.test_no_sync import check_no_sync, primitives
+from tests.tiny import write_hybrid
 
 COLLECTIVES = {"psum", "all_gather"}
 DECODE = Shape("decode", 4, 4, depth=3)
@@ -60,6 +61,18 @@ def check_spread(runner, shape):
 def test_no_program_syncs(family, name, kernels, shards):
     text = check_spread(*make_runner(family, name, kernels, shards))
     assert_equal("mosaic_gpu" in text, kernels == "pallas")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [DECODE, Shape("prefill", 2, 4)], ids=["decode", "prefill"])
+def test_a_hybrid_lowers_with_its_drafts_fp8_lm_head_split(shape, tmp_path):
+    sizes = {"vocab_size": 384, "hidden_size": 128, "intermediate_size": 128, "head_dim": 256}
+    folder = write_hybrid(tmp_path, linear_key_head_dim=128, linear_value_head_dim=128, **sizes)
+    with mock.patch("jaxspec.engine.build.choose_kernels", return_value="pallas"):
+        runner = runner_of(folder, 2, {"method": "mtp"}, dtype="bfloat16")
+    head, scale = (runner.weights.drafter[name].addressable_shards[0].data for name in ("head.weight", "head.scale"))
+    assert_equal((head.dtype.name, head.shape, scale.shape), ("float8_e4m3fn", (192, 128), (192,)))
+    assert "mosaic_gpu" in check_spread(runner, shape)
 
 
 def test_the_kernels_lower_under_shard_map(family):

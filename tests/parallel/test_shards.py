@@ -13,6 +13,7 @@ from numpy.testing import assert_equal
 from jaxspec.config import EngineConfig
 from jaxspec.engine.device.memory import GIB, DrafterMemory, plan_limits
 from jaxspec.engine.device.sharding import choose_mesh
+from jaxspec.loading.native.checkpoint import _to_json
 from jaxspec.loading.placement import Placement
 from jaxspec.models.llama import Llama
 from jaxspec.specs.caches import arrays_of
@@ -100,7 +101,7 @@ def test_the_pool_is_sized_by_the_fullest_device():
     ],
 )
 def test_what_cannot_be_split_is_refused_before_any_weights_load(tmp_path, change, shards, options, message):
-    config = {"kind": "model"} | vars(replace(TARGET, **change))
+    config = _to_json(replace(TARGET, **change))
     (tmp_path / "jaxspec.json").write_text(json.dumps({"format_version": 1, "config": config, "end_token_ids": []}))
     with pytest.raises(ValueError, match=message):  # the folder has no weights
         runner_of(tmp_path, shards, **options)

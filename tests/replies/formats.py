@@ -1,6 +1,6 @@
 """Response templates and tools for the tests."""
 
-from jaxspec.models.response_templates import BUILT_IN
+from jaxspec.models.response_templates import BUILT_IN, built_in_for
 from jaxspec.replies.parser import ReplyFormat
 from jaxspec.replies.template import read_template
 from jaxspec.replies.tools import read_tool_use
@@ -23,6 +23,7 @@ def template_with(calls):
 
 NAME_FIRST = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
 TEMPLATES = dict(zip(["tagged", "bare", "list"], BUILT_IN, strict=False)) | {
+    "parameters": built_in_for(["<parameter="])[0],
     "named": template_with(
         {
             "open_pattern": r"\s*<call=(?P<name>\w+)>",

@@ -8,29 +8,16 @@ from pydantic import BaseModel, Field
 
 from jaxspec import LLM, SamplingParams, StructuredOutputsParams
 from tests.replies.formats import STRICT_TOOLS, TOOLS, WEATHER
-from tests.tiny import EOS, TEMPLATE, write_model
+from tests.replies.model import CALL, END_OF_THOUGHT, write_replying_model
+from tests.tiny import EOS
 
-END_OF_THOUGHT, CALL = 258, 259
-RESPONSE_TEMPLATE = {
-    "start_anchor": "assistant:",
-    "fields": {
-        "reasoning_content": {"open": "<think>", "close": "</think>"},
-        "tool_calls": {"open": "<call>", "content": "json"},
-    },
-}
 HELLO = [{"role": "user", "content": "Hi"}]
 THINK = {"chat_template_kwargs": {"think": True}}
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    folder = write_model(tmp_path_factory.mktemp("replies"))
-    settings = json.loads((folder / "tokenizer_config.json").read_text())
-    settings["chat_template"] = "{{ (tools or []) | length }}" + TEMPLATE + "{{ '<think>' if think }}"
-    added = {END_OF_THOUGHT: "</think>", CALL: "<call>"}
-    settings["added_tokens_decoder"] = {token: {"content": text, "special": True} for token, text in added.items()}
-    (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"response_template": RESPONSE_TEMPLATE}))
-    return folder
+    return write_replying_model(tmp_path_factory.mktemp("replies"))
 
 
 @pytest.fixture(scope="module")

@@ -61,6 +61,12 @@ REPLIES = [
         "<call>\n<f=weather><p=city>\n12\n</p><p=days>3</p></call>",
         ("", "", [("weather", '{"city": "12", "days": 3}')]),
     ),
+    (
+        "parameters",
+        "<think>a</think>So\n\n<tool_call>\n<function=weather>\n<parameter=city>\n Oslo\n</parameter>\n</function>\n"
+        "</tool_call>\n<tool_call>\n<function=time>\n</function>\n</tool_call>",
+        ("a", "So", [("weather", '{"city": " Oslo"}'), ("time", "{}")]),
+    ),
     unchanged("xml", "<call><f=weather><p=city>Os"),
 ]
 

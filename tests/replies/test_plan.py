@@ -22,14 +22,18 @@ PROMPTS = {
     "bare": f"{CHATML}<|start_header_id|>assistant<|end_header_id|>\n\n",
     "list": "[INST] Hi[/INST]",
     "named": "assistant:",
+    "xml": "assistant:",
+    "parameters": CHATML,
 }
 ANSWER = Json(json.dumps(WEATHER))
+XML_CALLS = TEMPLATES["xml"]["fields"]["tool_calls"]
 NAMED = {"type": "function", "function": {"name": "weather"}}
 
 
-def planner(template=None, special="[TOOL_CALLS]", added=("<think>",)):
+def planner(template=None, special="[TOOL_CALLS]", added=("<think>",), chat_template=""):
     tokenizer = SimpleNamespace(
         response_template=template,
+        chat_template_sources=(chat_template,),
         special_tokens={SPECIAL: special},
         added_tokens=dict(enumerate(added)),
         token_bytes=TOKENS.__getitem__,
@@ -38,8 +42,9 @@ def planner(template=None, special="[TOOL_CALLS]", added=("<think>",)):
 
 
 def plan_for(name, *use, answer=None):
-    template = TEMPLATES[name] if name == "named" else None
-    return planner(template, added=()).plan(PROMPTS[name], answer, read_tool_use(*use), is_chat=True)
+    template = TEMPLATES[name] if name in ("named", "xml") else None
+    replies = planner(template, added=(), chat_template="<parameter=" * (name == "parameters"))
+    return replies.plan(PROMPTS[name], answer, read_tool_use(*use), is_chat=True)
 
 
 def random_replies(plan, count=40):
@@ -168,7 +173,10 @@ def test_a_template_that_cannot_be_read_stops_only_requests_that_rely_on_it(temp
 
 @pytest.mark.parametrize(
     ("template", "reason"),
-    [(TEMPLATES["xml"], "tags and not JSON"), (template_with({"open_pattern": "<a+>", "content": "json"}), "<a\\+>")],
+    [
+        (template_with(XML_CALLS | {"content_args": {"tag_pattern": "(?P<key>a)=(?P<value>b+)"}}), "b\\+"),
+        (template_with({"open_pattern": "<a+>", "content": "json"}), "<a\\+>"),
+    ],
 )
 def test_calls_that_can_be_read_but_not_enforced_are_refused_when_required(template, reason):
     assert planner(template).plan("", None, read_tool_use(TOOLS, "auto"), is_chat=True).format.calls

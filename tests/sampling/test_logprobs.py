@@ -8,7 +8,7 @@ from scipy.special import log_softmax
 
 from jaxspec import SamplingParams
 from jaxspec.sampling.logprobs import score
-from tests.sampling.engines import SCRIPTS, complete, counter, generate, token, tokens
+from tests.sampling.engines import SCRIPTS, complete, counter, generate, make_llm, token, tokens
 from tests.tiny import BOS
 
 PROMPT = "a prompt that is long enough to take two chunks of prefill"
@@ -96,3 +96,19 @@ def test_only_what_was_asked_for_is_reported(plain):
 def test_each_entry_names_its_token(reciting):
     first, second = complete(reciting, "A", temperature=0, max_tokens=2, logprobs=0).logprobs
     assert (first[token("B")].decoded_token, second[BOS].decoded_token) == ("B", "<s>")
+
+
+@pytest.mark.parametrize("method", ["coupled", pytest.param("standard", marks=pytest.mark.slow)])
+def test_processed_logprobs_are_those_of_the_distribution_that_was_sampled(tiny_model, tiny_draft, plain, method):
+    speculative = {"model": tiny_draft, "num_speculative_tokens": 3, "rejection_sample_method": method}
+    llm = make_llm(tiny_model, speculative, logprobs_mode="processed_logprobs")
+    result = generate(llm, PROMPT, **OPTIONS | {"temperature": 1.7, "top_k": 5, "logprobs": 20})
+    sample, ids = result.outputs[0], result.prompt_token_ids
+    raw = generate(plain, ids + sample.token_ids, max_tokens=1, prompt_logprobs=5).prompt_logprobs
+    assert result.metrics.speculative_decoding.num_accepted_draft_tokens > 0
+    for ours, theirs in zip(sample.logprobs, raw[len(ids) :], strict=True):
+        expected = log_softmax([entry.logprob / 1.7 for entry in theirs.values()])
+        assert {each: x.logprob for each, x in ours.items()} == pytest.approx(
+            dict(zip(theirs, expected, strict=True)), abs=1e-4
+        )
+    assert_same(result.prompt_logprobs[1:], generate(plain, PROMPT, **OPTIONS).prompt_logprobs[1:])

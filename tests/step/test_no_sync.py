@@ -2,6 +2,7 @@
 
 import functools
 import re
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -20,13 +21,17 @@ from jaxspec.engine.device import programs
 from jaxspec.engine.device.programs import Shape
 from jaxspec.engine.device.runner import Runner
 from jaxspec.engine.scheduling.limits import Limits
+from jaxspec.loading.checkpoint import load_weights, open_checkpoint
+from jaxspec.loading.drafter import open_mtp_head
 from jaxspec.models.draft_config import DraftNetConfig
 from jaxspec.models.draft_nets import with_borrowed
 from jaxspec.models.llama import Llama
+from jaxspec.sampling import sampler
 from jaxspec.sampling.verifiers import RejectionVerifier, Verifier
 from jaxspec.specs.weights import shapes_of
 from jaxspec.step.decode import decode
 from jaxspec.step.state import EngineWeights, StepConfig
+from tests.models.running_sum import RunningSumModel
 from tests.tiny import FAMILY
 
 CONFIG = Llama(300, 64, 64, num_layers=2, num_heads=4, num_kv_heads=2, head_dim=64, max_positions=256)
@@ -71,12 +76,14 @@ def make_runner(method, verifier, kernels, dtype=jnp.bfloat16):
 
 
 def primitives(jaxpr):
-    """The names of all operations outside kernels."""
+    """The names of all operations outside kernels that a GPU runs."""
     for equation in jaxpr.eqns:
         yield equation.primitive.name
         if equation.primitive.name not in ("pallas_call", "mpmd_map", "core_map"):
-            for inner in jaxprs_in_params(equation.params):
-                yield from primitives(inner)
+            platforms = equation.params.get("branches_platforms")  # set by `lax.platform_dependent`
+            for index, inner in enumerate(jaxprs_in_params(equation.params)):
+                if platforms is None or platforms[index] != ("cpu",):
+                    yield from primitives(inner)
 
 
 def check_no_sync(traced, state):
@@ -84,7 +91,8 @@ def check_no_sync(traced, state):
     assert "while" not in names, "a while_loop"
     assert not [name for name in names if "callback" in name or "debug" in name], "a host callback"
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
-    assert text.count("stablehlo.while") <= names.count("scan"), "a loop that only lowering adds"
+    cumulative_sums = text.count("private @chlo.scan.impl")  # Each is written out as a loop of a fixed length.
+    assert text.count("stablehlo.while") <= names.count("scan") + cumulative_sums, "a loop that only lowering adds"
     pools = [x for x in jax.tree.leaves((state.caches, state.drafter)) if x.ndim == 5]
     aliased = re.findall(rf"tensor<{'x'.join(map(str, pools[0].shape))}xbf16> {{[^%]*tf.aliasing_output", text)
     assert len(aliased) == len(pools), "a cache that is not aliased"
@@ -100,8 +108,41 @@ def test_no_program_syncs(name, kernels):
     assert ("mosaic_gpu" in text) == (kernels == "pallas")
 
 
+@pytest.mark.parametrize("kernels", ["xla", "pallas"])
+@pytest.mark.parametrize("name", ["plain", "eagle3", "prefill"], ids=["plain", "mtp", "prefill"])
+def test_no_program_of_a_hybrid_syncs_or_copies_its_state(name, kernels):
+    target = open_checkpoint(FAMILY / "hybrid")
+    head, weights = open_mtp_head(target), load_weights(target, jnp.bfloat16)
+    config = StepConfig(target.config, Eagle(head.config, kernels), Verifier(), kernels, 64)
+    models = EngineWeights(weights, with_borrowed(load_weights(head, jnp.bfloat16), weights))
+    runner = Runner(config, models, replace(LIMITS, num_pages=16), jnp.bfloat16)
+    text = check_no_sync(runner.programs.trace(PROGRAMS[name][2]), runner.state)
+    assert ("mosaic_gpu" in text) == (kernels == "pallas")
+    assert len(re.findall(r"tensor<4x4x128x128xf32> {[^%]*tf.aliasing_output", text)) == 2  # one for each layer
+
+
+@pytest.mark.parametrize("shape", [programs.SAVE_SNAPSHOT, programs.RESTORE_SNAPSHOT], ids=["save", "restore"])
+def test_a_snapshot_is_copied_in_place_without_a_sync(shape):
+    config = StepConfig(RunningSumModel(**vars(CONFIG)), None, Verifier(), "xla", 64)
+    runner = Runner(config, EngineWeights({}, {}), replace(LIMITS, num_snapshots=4096), jnp.float32)
+    assert "while" not in runner.programs.trace(shape).lower(lowering_platforms=("cuda",)).as_text()
+    memory, size = runner.programs[shape].memory_analysis(), runner.snapshots[0].nbytes
+    assert memory.output_size_in_bytes - memory.alias_size_in_bytes + memory.temp_size_in_bytes < size / 100
+
+
+def test_a_step_with_both_shortlists_does_not_sync(monkeypatch):
+    monkeypatch.setattr(sampler, "LARGE_VOCABULARY", 0)
+    monkeypatch.setattr(sampler, "LARGE_BATCH_LOGITS", 0)
+    runner = make_runner(None, Verifier(), "xla")
+    assert "x80xf32" in check_no_sync(runner.programs.trace(Shape("decode", 3, 4)), runner.state)
+
+
 def with_a_loop(lengths):
     return lax.cond(lengths[0] > 0, lambda: lax.fori_loop(0, lengths[0], lambda _, x: x + 1, lengths), lambda: lengths)
+
+
+def with_a_loop_on_a_gpu(lengths):
+    return lax.platform_dependent(lengths, cpu=jnp.negative, default=with_a_loop)
 
 
 def with_a_callback(lengths):
@@ -110,7 +151,12 @@ def with_a_callback(lengths):
 
 @pytest.mark.parametrize(
     ("flaw", "donate", "complaint"),
-    [(with_a_loop, 1, "while_loop"), (with_a_callback, 1, "callback"), (jnp.negative, (), "not aliased")],
+    [
+        (with_a_loop, 1, "while_loop"),
+        (with_a_loop_on_a_gpu, 1, "while_loop"),
+        (with_a_callback, 1, "callback"),
+        (jnp.negative, (), "not aliased"),
+    ],
 )
 def test_the_check_fails_on_a_flawed_step(flaw, donate, complaint):
     _, _, shape = PROGRAMS["ngram"]
@@ -136,11 +182,20 @@ def test_the_compiled_step_has_no_temporary_the_size_of_a_pool(dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("has_grammar", [False, True])
-@pytest.mark.parametrize(("drafter", "method", "overlaps"), [("draft", "standard", False), ("eagle3", "coupled", True)])
-def test_a_call_returns_before_its_work_ends(drafter, method, overlaps, has_grammar, monkeypatch):
+@pytest.mark.parametrize(
+    ("target", "drafter", "method", "overlaps"),
+    [
+        ("target", FAMILY / "draft", "standard", False),
+        ("target", FAMILY / "eagle3", "coupled", True),
+        ("hybrid", "mtp", "coupled", False),
+        ("hybrid", "mtp", "coupled", True),
+    ],
+    ids=["draft", "eagle3", "hybrid", "hybrid_overlapped"],
+)
+def test_a_call_returns_before_its_work_ends(target, drafter, method, overlaps, has_grammar, monkeypatch):
     """Each program is queued behind a long computation. One that synced could not return before that ends."""
     monkeypatch.setattr(programs, "overlap_is_faster", lambda config, tokens: overlaps)
-    speculative = {"model": FAMILY / drafter, "num_speculative_tokens": 3, "rejection_sample_method": method}
+    speculative = {"model": drafter, "num_speculative_tokens": 3, "rejection_sample_method": method}
     options = {"max_num_seqs": 2}
     every_option = {"top_k": 40, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.1, "logit_bias": {5: 1.0}}
     never_ends = {"structured_outputs": {"regex": "[a-z ]{2000}"}} if has_grammar else {"ignore_eos": True}
@@ -148,7 +203,7 @@ def test_a_call_returns_before_its_work_ends(drafter, method, overlaps, has_gram
     square = jax.random.normal(jax.random.key(0), (16384, 16384), jnp.bfloat16)
     long_work = jax.jit(lambda x: lax.fori_loop(0, 40, lambda _, y: jnp.tanh(y @ x), x))  # too few to fill the queue
 
-    with LLM(FAMILY / "target", speculative_config=speculative, **options) as llm:
+    with LLM(FAMILY / target, speculative_config=speculative, **options) as llm:
         engine, prompt = loop_of(llm), {"prompt_token_ids": list(range(60))}
 
         def launches_that_returned_early():

@@ -74,7 +74,7 @@ def test_projection_kernels_work_beside_xla_attention():
 
 @pytest.mark.gpu
 def test_logits_match_float32_at_a_head_size_without_an_attention_kernel():
-    config = replace(LLAMA_1B_LAYERS, num_layers=2, num_heads=8, num_kv_heads=2, head_dim=256)
+    config = replace(LLAMA_1B_LAYERS, num_layers=2, num_heads=8, num_kv_heads=2, head_dim=96)
     check_against_float32(config, "pallas", np.array([1, 60, 127]), rounds=4)
 
 

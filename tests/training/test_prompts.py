@@ -112,6 +112,7 @@ def test_tools_are_part_of_the_prompt_in_a_new_folder(tmp_path):
     [
         ({"prompt": "a", "truncate_prompt_tokens": 5}, "does not support 'truncate_prompt_tokens'"),
         ({"prompt": "a", "tools": TOOLS}, "only a chat template can use tools"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": "a.png"}]}]}, "has an image"),
         ({"question": "a"}, "no 'prompt' field, only .'question'."),
     ],
 )

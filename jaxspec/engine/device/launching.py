@@ -27,6 +27,9 @@ OVERLAPPED = ONE_GRAPH | {
     "xla_gpu_enable_cub_radix_sort": False,  # this sort would stay outside the graphs, and logprobs sort in a `cond`
 }
 
+# Kernels that do not depend on each other run side by side. Recurrent layers have many short ones, such as the commits.
+CONCURRENT = ONE_GRAPH | {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
+
 MIN_MLP_WEIGHTS = 100e6  # the GPU finishes a smaller layer before the host has launched the next one
 
 

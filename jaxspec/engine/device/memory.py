@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxspec.config import EngineConfig
+from jaxspec.engine.device.images import image_bytes
 from jaxspec.engine.scheduling.depth import MAX_ADAPTIVE_TOKENS
 from jaxspec.engine.scheduling.grammar_pool import POOL_BYTES
 from jaxspec.engine.scheduling.limits import SEGMENT_WIDTH, Limits
@@ -18,6 +19,7 @@ from jaxspec.models.base import Model
 from jaxspec.specs.caches import ArraySpecs, arrays_of, bytes_per
 from jaxspec.specs.weights import WeightSpec, projections_of
 from jaxspec.step.prefill import SCORED_SEGMENTS
+from jaxspec_kernels.linear import FP8
 
 logger = logging.getLogger("jaxspec")
 
@@ -26,6 +28,8 @@ CPU_POOL_BYTES = 2 * GIB  # a CPU's memory is shared with everything else on the
 LOGIT_COPIES = 6  # the most float32 arrays the size of the logits that sampling holds at once
 BYTES_PER_POSITION = 16  # for each position of a slot: token, predicted token, page number and scan scratch
 MAX_SLOT_STATE_SHARE = 0.5  # without max_num_seqs, slot state gets at most this share of the free memory
+SNAPSHOT_SHARE = 0.2  # snapshots get at most this share of the memory that would otherwise hold pages
+SNAPSHOTS_PER_SLOT = 4
 DEFAULT_SLOTS = {"cpu": 16, "gpu": 256}
 DEFAULT_PREFILL_TOKENS = {"cpu": 512, "gpu": 2048}
 
@@ -34,6 +38,7 @@ class DrafterMemory(NamedTuple):
     weights: tuple[WeightSpec, ...] = ()  # only those that it does not share with the target
     state: ArraySpecs = ()
     placement: Placement = DEFAULT_PLACEMENT
+    fp8_copies: tuple[WeightSpec, ...] = ()  # of the target's weights
 
 
 def plan_limits(
@@ -47,6 +52,7 @@ def plan_limits(
     device: jax.Device,
     placement: Placement = DEFAULT_PLACEMENT,
     drafter: DrafterMemory | None = None,
+    max_image_tokens: int = 0,
 ) -> Limits:
     """All sizes in bytes are those on one device."""
     drafter, on_cpu, page_size = drafter or DrafterMemory(), device.platform == "cpu", config.block_size
@@ -58,9 +64,10 @@ def plan_limits(
     devices = [device] if placement.mesh is None else placement.mesh.devices.flat
     devices_per_memory = placement.shards if on_cpu else 1  # simulated devices have one memory between them
     available = min(available_bytes(each, config.gpu_memory_utilization) for each in devices) // devices_per_memory
+    copies = [spec for spec in drafter.fp8_copies if placement.scales_of(spec) is None]
     fixed = {
         "the target's weights": placement.size(target.weights(), dtype),
-        "the drafter's weights": drafter.placement.size(drafter.weights, dtype),
+        "the drafter's weights": drafter.placement.size(drafter.weights, dtype) + placement.size(copies, FP8),
     }
     states = [(arrays_of(target.caches(), page_size), placement.shards), (drafter.state, drafter.placement.shards)]
     page_bytes = max(1, sum(bytes_per("page", specs, dtype, shards) for specs, shards in states))
@@ -78,17 +85,28 @@ def plan_limits(
     if uses_xla_attention:
         sizes = max(slots, prefill_tokens // SEGMENT_WIDTH), SEGMENT_WIDTH, max_len, jnp.dtype(dtype).itemsize
         activations += max(cache.xla_scratch_bytes(*sizes) for cache in target.caches()) // placement.shards
+    record_bytes = sum(cache.record_bytes(jnp.dtype(dtype).itemsize) for cache in target.caches())
     fixed |= {
+        "records": bool(max_depth) * step_tokens * record_bytes // placement.shards,
         "logits": max(step_tokens, SCORED_SEGMENTS * SEGMENT_WIDTH) * target.vocab_size * 4 * LOGIT_COPIES,
         "activations": activations,
         "grammars": POOL_BYTES,
         "slots": slots * (max_len * BYTES_PER_POSITION + slot_bytes),
     }
-    affordable = (available - sum(fixed.values())) // page_bytes
-
+    if target.vision is not None:
+        largest_image = min(max_image_tokens, max_len)
+        fixed["images"] = image_bytes(target.vision, largest_image, prefill_tokens, jnp.dtype(dtype).itemsize)
     pages_per_request = -(-max_len // page_size)
     least = pages_per_request if config.max_model_len else min(pages_per_request, -(-256 // page_size))
-    num_pages = config.num_gpu_blocks_override
+    num_pages, num_snapshots = config.num_gpu_blocks_override, 0
+    snapshot_bytes = bytes_per("slot", states[0][0], dtype, placement.shards)
+    if snapshot_bytes and config.enable_prefix_caching:
+        spare = available - sum(fixed.values()) - (num_pages or least) * page_bytes
+        spare = min(spare, CPU_POOL_BYTES // devices_per_memory) if on_cpu else spare
+        num_snapshots = _count_snapshots(spare, snapshot_bytes, slots)
+        fixed["snapshots"] = num_snapshots * snapshot_bytes
+
+    affordable = (available - sum(fixed.values())) // page_bytes
     if num_pages is None:
         most = CPU_POOL_BYTES // devices_per_memory // page_bytes if on_cpu else affordable
         num_pages = max(least, min(affordable, most, slots * pages_per_request))
@@ -103,7 +121,9 @@ def plan_limits(
     if num_pages < pages_per_request:
         max_len = max(2, num_pages * page_size)
         logger.warning("max_model_len is %d, which is what the cache holds; set it to ask for another", max_len)
-    return Limits(max_len, slots, prefill_tokens, page_size, num_pages, not on_cpu, uses_xla_attention)
+    shape = max_len, slots, prefill_tokens, page_size, num_pages
+    max_image_tokens = min(max_image_tokens, max_len)
+    return Limits(*shape, not on_cpu, uses_xla_attention, num_snapshots, max_image_tokens, snapshot_bytes > 0)
 
 
 def available_bytes(device: jax.Device, utilization: float) -> int:
@@ -124,12 +144,18 @@ def _card_bytes(device: jax.Device) -> int:
     return size.value
 
 
+def _count_snapshots(spare_bytes: int, snapshot_bytes: int, slots: int) -> int:
+    count = min(SNAPSHOTS_PER_SLOT * slots, int(SNAPSHOT_SHARE * spare_bytes) // snapshot_bytes)
+    if count == 0:
+        logger.warning("prefix caching is off: no snapshot of the model's state (%d MiB) fits", snapshot_bytes >> 20)
+    return max(count, 0)
+
+
 def _activation_bytes(target: Model, placement: Placement, dtype: DTypeLike, tokens: int) -> int:
     size = tokens * 4 * (4 * target.intermediate_size // placement.shards + 8 * target.hidden_size)
-    if placement.fp8:  # XLA converts one FP8 matrix at a time to the engine's dtype
-        largest = max(spec.size for spec in projections_of(target.weights()))
-        size += largest * jnp.dtype(dtype).itemsize // placement.shards
-    return size
+    # XLA converts one FP8 matrix at a time to the engine's dtype.
+    largest = max((spec.size for spec in projections_of(target.weights()) if placement.scales_of(spec)), default=0)
+    return size + largest * jnp.dtype(dtype).itemsize // placement.shards
 
 
 def _out_of_memory(parts: dict[str, int], available: int, config: EngineConfig, on_cpu: bool) -> str:

@@ -9,12 +9,15 @@ from typing import Any
 import numpy as np
 
 from jaxspec.config import MAX_DEPTH
-from jaxspec.engine.scheduling.batches import Chunk, Lease, PageEntry
+from jaxspec.engine.scheduling.batches import Chunk, Lease, PageEntry, SnapshotEntry
 from jaxspec.engine.scheduling.limits import Limits, fit
+from jaxspec.images.placed import PlacedImage, rope_shifts, shift_after
 from jaxspec.sampling.rows import NO_TOKEN, Settings, Slots
-from jaxspec.sampling_params import MAX_LISTED_TOKENS, MAX_STOP_TOKEN_IDS
+from jaxspec.sampling_params import MAX_BAD_WORD_TOKENS, MAX_BAD_WORDS, MAX_LISTED_TOKENS, MAX_STOP_TOKEN_IDS
 from jaxspec.step.admit import Admission, NewPages
+from jaxspec.step.images import ImagePlan
 from jaxspec.step.prefill import PrefillPlan
+from jaxspec.step.snapshots import SnapshotCopy
 from jaxspec.step.state import Plan
 
 PIECES, PIECE_SIZE = 32, 512  # one admission carries this many pieces of this many tokens
@@ -32,6 +35,11 @@ def new_pages(entries: list[PageEntry], limits: Limits) -> NewPages:
     padded: Any = np.full((PAGE_ENTRIES, 3), limits.num_slots, np.int32)
     padded[: len(entries)] = np.reshape(entries, (-1, 3))
     return NewPages(*padded.T.copy())
+
+
+def snapshot_copy(entry: SnapshotEntry) -> SnapshotCopy:
+    indices: list[Any] = [np.array(index, np.int32) for index in entry]
+    return SnapshotCopy(*indices)
 
 
 def prefill_shape(chunks: list[Chunk], limits: Limits) -> tuple[int, int]:
@@ -52,7 +60,17 @@ def prefill_plan(chunks: list[Chunk], limits: Limits, segments: int, table_width
         for start in range(chunk.start, chunk.end, size):
             layout[:, used] = chunk.lease.slot, start, min(size, chunk.end - start)
             used += 1
-    return PrefillPlan(plan, layout[0], layout[1], layout[2], final_tokens)
+    images = _image_plan(chunks, limits, segments) if limits.max_image_tokens else None
+    return PrefillPlan(plan, layout[0], layout[1], layout[2], final_tokens, images)
+
+
+def image_spans(chunks: list[Chunk], limits: Limits) -> Iterator[tuple[PlacedImage, tuple[int, int, int]]]:
+    """Each image that a prefill touches, with its span as `stage_image` takes it."""
+    for first, (lease, start, end) in _with_first_tokens(chunks, limits):
+        for image in lease.request.images:
+            low, high = max(start, image.start), min(end, image.end)
+            if low < high:
+                yield image, (first + low - start, low - image.start, high - low)
 
 
 def admissions(leases: list[Lease], limits: Limits, vocab_size: int) -> Iterator[Admission]:
@@ -83,24 +101,44 @@ def blank_slots(rows: int, length: int) -> Slots:
     def zeros(dtype: type, *shape: int) -> Any:
         return np.zeros((rows, *shape), dtype)
 
-    def no_tokens(width: int) -> Any:
-        return np.full((rows, width), NO_TOKEN, np.int32)
+    def no_tokens(*shape: int) -> Any:
+        return np.full((rows, *shape), NO_TOKEN, np.int32)
 
     floats = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
-    integers = ("top_k", "prompt_length", "min_length", "max_length", "prediction_length")
+    integers = ("top_k", "prompt_length", "min_length", "max_length", "prediction_length", "rope_shift")
     settings = Settings(
         key=zeros(np.uint32, 2),
         bias_ids=no_tokens(MAX_LISTED_TOKENS),
         biases=zeros(np.float32, MAX_LISTED_TOKENS),
         allowed_ids=no_tokens(MAX_LISTED_TOKENS),
+        bad_words=no_tokens(2 * MAX_BAD_WORDS, MAX_BAD_WORD_TOKENS),  # each with and without a space before it
         stop_ids=no_tokens(MAX_STOP_IDS),
         early_banned_ids=no_tokens(MAX_STOP_IDS),
-        wants_logprobs=zeros(bool),
+        num_logprobs=zeros(np.int32) - 1,
         synthetic_rates=zeros(np.float32, MAX_DEPTH),
         **{name: zeros(np.float32) for name in floats},
         **{name: zeros(np.int32) for name in integers},
     )
     return Slots(zeros(np.int32, length), zeros(np.int32), zeros(bool), settings, zeros(np.int32, length))
+
+
+def _image_plan(chunks: list[Chunk], limits: Limits, segments: int) -> ImagePlan:
+    tokens = segments * limits.segment_width
+    is_image: Any = np.zeros(tokens, bool)
+    shifts: Any = np.zeros((tokens, 3), np.int32)
+    for first, (lease, start, end) in _with_first_tokens(chunks, limits):
+        shifts[first : first + end - start] = rope_shifts(lease.request.images, start, end)
+    for _, (first, _, count) in image_spans(chunks, limits):
+        is_image[first : first + count] = True
+    return ImagePlan(is_image.reshape(segments, -1), shifts.reshape(segments, -1, 3))
+
+
+def _with_first_tokens(chunks: list[Chunk], limits: Limits) -> Iterator[tuple[int, Chunk]]:
+    """Each chunk, after the index of its first token among all tokens of the pass."""
+    first = 0
+    for chunk in chunks:
+        yield first, chunk
+        first += limits.segments_for(chunk.end - chunk.start) * limits.segment_width
 
 
 def _write_settings(settings: Any, row: int, lease: Lease, vocab_size: int) -> None:
@@ -119,13 +157,16 @@ def _write_settings(settings: Any, row: int, lease: Lease, vocab_size: int) -> N
         "min_length": min(request.prompt_length + params.min_tokens, request.max_length),
         "max_length": request.max_length,
         "prediction_length": len(request.prediction),
-        "wants_logprobs": params.logprobs is not None,
+        "rope_shift": shift_after(request.images),
+        "num_logprobs": -1 if params.logprobs is None else params.logprobs,
     }
     for name, value in values.items():
         getattr(settings, name)[row] = value
     _fill(settings.stop_ids[row], list(request.stop_ids))
     _fill(settings.early_banned_ids[row], list(request.early_banned_ids))
     _fill(settings.synthetic_rates[row], list(request.synthetic_rates[:MAX_DEPTH]))
+    for index, word in enumerate(request.bad_words):
+        _fill(settings.bad_words[row, index], word[::-1])
     if params.allowed_token_ids:
         _fill(settings.allowed_ids[row], list(params.allowed_token_ids))
     if params.logit_bias:

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -13,21 +14,34 @@ from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
 from jaxspec.engine.device import grammar_plans, plans
-from jaxspec.engine.device.launching import ONE_GRAPH, OVERLAPPED, overlap_is_faster
+from jaxspec.engine.device.launching import CONCURRENT, ONE_GRAPH, OVERLAPPED, overlap_is_faster
 from jaxspec.engine.device.sharding import abstract, trace_on
 from jaxspec.engine.device.transfer import PackedArrays, StepOutput, reserve_outputs
+from jaxspec.engine.scheduling.batches import SnapshotEntry
 from jaxspec.engine.scheduling.grammar_pool import BLOCK_WORDS, NUM_BLOCKS
 from jaxspec.engine.scheduling.limits import Limits
 from jaxspec.sampling.grammar import Grammars
 from jaxspec.sampling.rows import Slots
+from jaxspec.specs.caches import Caches, has_slot_state
 from jaxspec.specs.sharding import REPLICATED
 from jaxspec.step.admit import admit, assign_grammars, assign_pages, store_grammar
 from jaxspec.step.decode import decode
 from jaxspec.step.prefill import prefill, prefill_drafter, score_prompts
+from jaxspec.step.snapshots import Snapshots, restore_snapshot, save_snapshot
 from jaxspec.step.state import EngineWeights, State, StepConfig
+from jaxspec_kernels.linear import FP8
 
 Kind = Literal[
-    "admit", "assign_pages", "store_grammar", "assign_grammars", "decode", "prefill", "prefill_drafter", "score_prompts"
+    "admit",
+    "assign_pages",
+    "store_grammar",
+    "assign_grammars",
+    "save_snapshot",
+    "restore_snapshot",
+    "decode",
+    "prefill",
+    "prefill_drafter",
+    "score_prompts",
 ]
 
 
@@ -43,7 +57,9 @@ class Shape(NamedTuple):
 
 ADMIT, ASSIGN_PAGES = Shape("admit"), Shape("assign_pages")
 STORE_GRAMMAR, ASSIGN_GRAMMARS = Shape("store_grammar"), Shape("assign_grammars")
-SMALL_PROGRAMS = ADMIT, ASSIGN_PAGES, STORE_GRAMMAR, ASSIGN_GRAMMARS
+SAVE_SNAPSHOT, RESTORE_SNAPSHOT = Shape("save_snapshot"), Shape("restore_snapshot")
+SMALL_PROGRAMS = ADMIT, ASSIGN_PAGES, STORE_GRAMMAR, ASSIGN_GRAMMARS, SAVE_SNAPSHOT, RESTORE_SNAPSHOT
+MAX_COMPILING_THREADS = 16
 
 
 def jit_steps() -> dict[Kind, Any]:
@@ -64,6 +80,12 @@ def jit_steps() -> dict[Kind, Any]:
 
     def _assign_grammars(grammars: Grammars, new: PackedArrays) -> Grammars:
         return assign_grammars(grammars, new.unpack())
+
+    def _save_snapshot(config: StepConfig, snapshots: Snapshots, caches: Caches, copy: PackedArrays) -> Snapshots:
+        return save_snapshot(config.target, snapshots, caches, copy.unpack())
+
+    def _restore_snapshot(config: StepConfig, snapshots: Snapshots, state: State, copy: PackedArrays) -> State:
+        return state._replace(caches=restore_snapshot(config.target, snapshots, state.caches, copy.unpack()))
 
     def _decode(config: StepConfig, depth: int, weights: EngineWeights, state: State, packed: PackedArrays) -> tuple:
         plan = packed.unpack()
@@ -94,6 +116,8 @@ def jit_steps() -> dict[Kind, Any]:
         "assign_pages": jax.jit(_assign_pages, donate_argnames="page_table"),
         "store_grammar": jax.jit(_store_grammar, donate_argnames="grammars"),
         "assign_grammars": jax.jit(_assign_grammars, donate_argnames="grammars"),
+        "save_snapshot": jax.jit(_save_snapshot, static_argnames="config", donate_argnames="snapshots"),
+        "restore_snapshot": jax.jit(_restore_snapshot, static_argnames="config", donate_argnames="state"),
         "decode": jax.jit(_decode, static_argnames=("config", "depth"), donate_argnames="state"),
         "prefill": jax.jit(_prefill, static_argnames=("config", "width"), donate_argnames="state"),
         "prefill_drafter": jax.jit(_prefill_drafter, static_argnames="config", donate_argnames="state"),
@@ -103,10 +127,16 @@ def jit_steps() -> dict[Kind, Any]:
 
 class Programs:
     def __init__(
-        self, config: StepConfig, limits: Limits, dtype: DTypeLike, weights: EngineWeights, state: State
+        self,
+        config: StepConfig,
+        limits: Limits,
+        dtype: DTypeLike,
+        weights: EngineWeights,
+        state: State,
+        snapshots: Snapshots,
     ) -> None:
         self.config, self.limits, self.dtype = config, limits, dtype
-        self._weights, self._state = abstract((weights, state), config.mesh)
+        self._weights, self._state, self._snapshots = abstract((weights, state, snapshots), config.mesh)
         replicated = None if config.mesh is None else NamedSharding(config.mesh, REPLICATED)
         pool: Any = jax.ShapeDtypeStruct([NUM_BLOCKS * BLOCK_WORDS], "int32")
         grammars = Grammars(pool, *grammar_plans.blank_rows(limits.num_slots))
@@ -116,17 +146,21 @@ class Programs:
         self._steps = jit_steps()
         self.compiled: dict[Shape, jax.stages.Compiled] = {}
         self.compile_seconds = 0.0
+        self._locks: dict[Shape, threading.Lock] = {}
 
     def __getitem__(self, shape: Shape) -> jax.stages.Compiled:
+        """Compiles the program if it is missing, or waits for the thread that is already doing so."""
         if shape not in self.compiled:
-            start = time.perf_counter()
-            self.compiled[shape] = self.trace(shape).lower().compile(self.options(shape))
-            self.compile_seconds += time.perf_counter() - start
+            with self._locks.setdefault(shape, threading.Lock()):
+                if shape not in self.compiled:
+                    start = time.perf_counter()
+                    self.compiled[shape] = self.trace(shape).lower().compile(self.options(shape))
+                    self.compile_seconds += time.perf_counter() - start
         return self.compiled[shape]
 
     def mean_compile_seconds(self) -> float:
         """The mean time to compile a program, leaving out the small ones that take almost none."""
-        return self.compile_seconds / max(1, len(self.compiled.keys() - SMALL_PROGRAMS))
+        return self.compile_seconds / max(1, len(set(self.compiled).difference(SMALL_PROGRAMS)))
 
     def compile(self, shapes: Iterable[Shape], is_cancelled: Callable[[], bool] = lambda: False) -> None:
         """Tracing holds the GIL and XLA does not, so each program compiles on a thread while the next is traced."""
@@ -137,7 +171,7 @@ class Programs:
 
         start = time.perf_counter()
         missing = (shape for shape in shapes if shape not in self.compiled and not is_cancelled())
-        with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        with ThreadPoolExecutor(min(MAX_COMPILING_THREADS, os.cpu_count() or 1)) as pool:
             for future in [pool.submit(compile_one, shape, self.trace(shape).lower()) for shape in missing]:
                 future.result()
         self.compile_seconds += time.perf_counter() - start
@@ -147,8 +181,13 @@ class Programs:
         self._steps = {}
 
     def options(self, shape: Shape) -> dict[str, Any]:
-        overlaps = shape.kind == "decode" and overlap_is_faster(self.config, shape.size * (shape.depth + 1))
-        return OVERLAPPED if overlaps else ONE_GRAPH
+        if shape.kind != "decode":
+            return ONE_GRAPH
+        # FP8 kernels are too busy widening to gain from an early start, and too short for a slow host to keep up.
+        has_fp8 = any(weight.dtype == FP8 for weight in self._weights.target.values())
+        if not has_fp8 and overlap_is_faster(self.config, shape.size * (shape.depth + 1)):
+            return OVERLAPPED
+        return CONCURRENT if has_slot_state(self.config.target.caches()) else ONE_GRAPH
 
     def trace(self, shape: Shape) -> jax.stages.Traced:
         config, weights, state, plan = self.config, self._weights, self._state, self.empty_plan(shape)
@@ -162,6 +201,10 @@ class Programs:
                 return trace((), (state.page_table, plan), state.page_table)
             case "store_grammar" | "assign_grammars":
                 return trace((), (self.grammar_specs, plan), self.grammar_specs)
+            case "save_snapshot":
+                return trace((config,), (self._snapshots, state.caches, plan), self._snapshots)
+            case "restore_snapshot":
+                return trace((config,), (self._snapshots, state, plan), state)
             case "decode":
                 return trace((config, shape.depth), (weights, state, plan), (state, ...))
             case "prefill":
@@ -186,6 +229,9 @@ class Programs:
                 return PackedArrays.pack(grammar_plans.blank_block())
             case "assign_grammars":
                 return PackedArrays.pack(grammar_plans.blank_admission(self.limits))
+            case "save_snapshot" | "restore_snapshot":
+                out_of_range = SnapshotEntry(self.limits.num_slots, self.limits.num_snapshots)
+                return PackedArrays.pack(plans.snapshot_copy(out_of_range))
             case "decode":
                 return PackedArrays.pack(plans.decode_plan([], self.limits, shape.size, shape.table_width))
         return PackedArrays.pack(plans.prefill_plan([], self.limits, shape.size, shape.table_width))

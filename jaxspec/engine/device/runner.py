@@ -10,7 +10,17 @@ from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
 from jaxspec.engine.device import grammar_plans, plans
-from jaxspec.engine.device.programs import ADMIT, ASSIGN_GRAMMARS, ASSIGN_PAGES, STORE_GRAMMAR, Programs, Shape
+from jaxspec.engine.device.images import ImageEncoder
+from jaxspec.engine.device.programs import (
+    ADMIT,
+    ASSIGN_GRAMMARS,
+    ASSIGN_PAGES,
+    RESTORE_SNAPSHOT,
+    SAVE_SNAPSHOT,
+    STORE_GRAMMAR,
+    Programs,
+    Shape,
+)
 from jaxspec.engine.device.sharding import allocate
 from jaxspec.engine.device.transfer import PackedArrays, StepOutput
 from jaxspec.engine.scheduling.batches import Chunk, Decode, Lease, PageEntry, Prefill, pack
@@ -19,16 +29,18 @@ from jaxspec.grammar.tables import Grammar
 from jaxspec.sampling.grammar import Grammars
 from jaxspec.specs.caches import CacheSizes, arrays_of
 from jaxspec.specs.sharding import REPLICATED
+from jaxspec.step.snapshots import Snapshots, snapshot_arrays
 from jaxspec.step.state import EngineWeights, State, StepConfig
 
 
 class Runner:
     def __init__(self, config: StepConfig, weights: EngineWeights, limits: Limits, dtype: DTypeLike) -> None:
         self.config, self.weights, self.limits, self.dtype = config, weights, limits, dtype
+        self.images = None if config.target.vision is None else ImageEncoder(config.target.vision, limits)
         self._replicated = None if config.mesh is None else NamedSharding(config.mesh, REPLICATED)
-        self.state = self._initial_state()
+        self.state, self.snapshots = self._initial_state(), self._initial_snapshots()
         self.grammars: Grammars | None = None  # allocated on first use, and part of the state only while a step runs
-        self.programs = Programs(config, limits, dtype, weights, self.state)
+        self.programs = Programs(config, limits, dtype, weights, self.state, self.snapshots)
         self._last_plan: tuple[PackedArrays, PackedArrays] | None = None  # on the host, and on the device
 
     def launch(self, batch: Prefill | Decode) -> StepOutput:
@@ -81,18 +93,36 @@ class Runner:
             if shape.kind == "prefill_drafter":
                 features = programs.zero_states(shape, len(self.config.needs.taps))
                 self.state = program(self.weights, self.state, plan, features)
+            elif shape in (SAVE_SNAPSHOT, RESTORE_SNAPSHOT):
+                self._copy_snapshot(shape, plan)
             elif shape.kind != "score_prompts":
                 self.run_step(shape, plan)
         jax.block_until_ready(self.state)
 
+    def warm_up_images(self) -> None:
+        if self.images is not None and (staged := self.state.staged_images) is not None:
+            staged = self.images.warm_up(self.weights.target, staged)
+            self.state = self.state._replace(staged_images=staged.block_until_ready())
+
+    def forget_images(self) -> None:
+        if self.images is not None:
+            self.images.recent.clear()
+
     def reset(self) -> None:
         """Starts from an empty state. A launch that failed may already have consumed the old one."""
-        for array in jax.tree.leaves((self.state, self.grammars)):
+        self.free_state()
+        self.state, self.snapshots, self.grammars = self._initial_state(), self._initial_snapshots(), None
+        jax.block_until_ready(self.state)  # This raises if the device no longer works.
+
+    def free_state(self) -> None:
+        """Nothing can run after this until `reset`."""
+        self.forget_images()
+        for array in jax.tree.leaves((self.state, self.snapshots, self.grammars)):
             array.delete()
-        self.state, self.grammars = self._initial_state(), None
 
     def close(self) -> None:
-        for array in jax.tree.leaves((self.weights, self.state, self.grammars)):
+        self.free_state()
+        for array in jax.tree.leaves(self.weights):
             array.delete()
         self.programs.close()
 
@@ -101,6 +131,12 @@ class Runner:
 
     def _run_assign_pages(self, new_pages: PackedArrays) -> None:
         self.state = self.state._replace(page_table=self.programs[ASSIGN_PAGES](self.state.page_table, new_pages))
+
+    def _copy_snapshot(self, shape: Shape, copy: PackedArrays) -> None:
+        if shape == SAVE_SNAPSHOT:
+            self.snapshots = self.programs[shape](self.snapshots, self.state.caches, copy)
+        else:
+            self.state = self.programs[shape](self.snapshots, self.state, copy)
 
     def _update_grammars(self, shape: Shape, update: PackedArrays) -> None:
         if self.grammars is None:
@@ -112,10 +148,16 @@ class Runner:
         for grammar, first_block in batch.new_grammars:
             self.store_grammar(grammar, first_block)
         self.admit(batch.admitted)
-        size = plans.prefill_shape(batch.chunks, self.limits)
+        for entry in batch.restores:
+            self._copy_snapshot(RESTORE_SNAPSHOT, PackedArrays.pack(plans.snapshot_copy(entry)))
+        if self.images is not None and (staged := self.state.staged_images) is not None:
+            self.state = self.state._replace(staged_images=self.images.stage(self.weights.target, staged, batch.chunks))
+        size = batch.stand_in or plans.prefill_shape(batch.chunks, self.limits)
         plan = plans.prefill_plan(batch.chunks, self.limits, *size)
         shape = Shape("prefill", *size, has_grammars=batch.has_grammars)
         output, hidden, features = self.run_step(shape, PackedArrays.pack(plan))
+        for entry in batch.saves:
+            self._copy_snapshot(SAVE_SNAPSHOT, PackedArrays.pack(plans.snapshot_copy(entry)))
         if any(chunk.lease.request.lacks_prompt_logprobs for chunk in batch.chunks):
             program = self.programs[Shape("score_prompts", *size)]
             output = output._replace(prompt_logprobs=program(self.weights, self.state, PackedArrays.pack(plan), hidden))
@@ -127,11 +169,11 @@ class Runner:
             packed = PackedArrays.pack(plan._replace(counts=plan.counts * is_drafting))
             self.state = self.programs[Shape("prefill_drafter", *size)](self.weights, self.state, packed, features)
         elif drafting:
-            self._prefill_drafter_from_tokens(drafting)
+            self._prefill_drafter_from_tokens(drafting, batch.stand_in)
         return output
 
-    def _prefill_drafter_from_tokens(self, chunks: list[Chunk]) -> None:
-        shape = Shape("prefill_drafter", *plans.prefill_shape(chunks, self.limits))
+    def _prefill_drafter_from_tokens(self, chunks: list[Chunk], size: tuple[int, int] | None = None) -> None:
+        shape = Shape("prefill_drafter", *(size or plans.prefill_shape(chunks, self.limits)))
         plan = PackedArrays.pack(plans.prefill_plan(chunks, self.limits, shape.size, shape.table_width))
         self.state = self.programs[shape](self.weights, self.state, plan, self.programs.zero_states(shape, 0))
 
@@ -139,6 +181,8 @@ class Runner:
         for chunks in pack(batch.catch_up, self.limits):
             self._prefill_drafter_from_tokens(chunks)
         shape = self.decode_shape(len(batch.leases), batch.depth, batch.context, batch.has_grammars)
+        if batch.stand_in:
+            shape = shape._replace(size=batch.stand_in[0], table_width=batch.stand_in[1])
         plan = PackedArrays.pack(plans.decode_plan(batch.leases, self.limits, shape.size, shape.table_width))
         # Most steps have the same plan as the one before. Sending it again would leave the device idle for a moment.
         if self._last_plan is None or not plan.equals(self._last_plan[0]):
@@ -146,12 +190,18 @@ class Runner:
         (output,) = self.run_step(shape, self._last_plan[1])
         return output
 
+    def _initial_snapshots(self) -> Snapshots:
+        config, count = self.config, self.limits.num_snapshots
+        sizes = CacheSizes(num_slots=count, num_pages=0, page_size=0, dtype=self.dtype)
+        return allocate(snapshot_arrays(config.target), sizes, config.mesh, config.target_shards) if count else []
+
     def _initial_state(self) -> State:
         config, limits = self.config, self.limits
         sizes = CacheSizes(limits.num_slots, limits.num_pages, limits.page_size, self.dtype)
         slots = plans.blank_slots(limits.num_slots, limits.max_model_len)
         page_table = np.zeros((limits.num_slots, limits.pages_for(limits.max_model_len)), np.int32)
         drafter_arrays = () if config.drafter is None else config.drafter.state_arrays(limits.page_size)
+        staged_shape = limits.max_prefill_tokens, config.target.hidden_size
         return State(
             slots=jax.device_put(slots, self._replicated, may_alias=False),
             page_table=jax.device_put(page_table, self._replicated, may_alias=False),
@@ -159,4 +209,5 @@ class Runner:
                 arrays_of(config.target.caches(), limits.page_size), sizes, config.mesh, config.target_shards
             ),
             drafter=allocate(drafter_arrays, sizes, config.mesh, config.drafter_shards),
+            staged_images=None if self.images is None else jnp.zeros(staged_shape, self.dtype, device=self._replicated),
         )

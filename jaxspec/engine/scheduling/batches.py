@@ -1,7 +1,7 @@
 """The batches that the scheduler plans, and its record of each running request."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -22,8 +22,10 @@ class Lease:
     prefill_end: int  # the request's length when it was admitted
     prefilled: int  # the position up to which prefill has been launched
     feeds_drafter: bool  # whether its prompt is prefilled for the drafter too
+    prompt_key: Hashable = None  # equal for requests that can share their prompt's pages
     pages: list[int] = field(default_factory=list)
     num_published: int = 0  # how many of its first pages are in the prefix cache
+    snapshot_positions: list[int] = field(default_factory=list)  # where its prefill pauses for a snapshot
     grammar_block: int = 0  # where its grammar, if it has one, starts in the pool
     active: bool = True  # false once it is released
 
@@ -62,12 +64,22 @@ class PageEntry(NamedTuple):
     page: int
 
 
+class SnapshotEntry(NamedTuple):
+    """A copy between a slot's state and a snapshot."""
+
+    slot: int
+    snapshot: int
+
+
 class Prefill(NamedTuple):
     admitted: list[Lease]
     chunks: list[Chunk]
     new_pages: list[PageEntry]
     new_grammars: list[tuple[Grammar, int]]  # each with its first block in the pool
     has_grammars: bool
+    restores: list[SnapshotEntry]  # before the step
+    saves: list[SnapshotEntry]  # after the step
+    stand_in: tuple[int, int] | None = None  # the segments and table width of a larger program to run it with
 
 
 class Decode(NamedTuple):
@@ -77,11 +89,15 @@ class Decode(NamedTuple):
     catch_up: list[Chunk]  # positions to prefill for the drafter before the step
     new_pages: list[PageEntry]
     has_grammars: bool
+    stand_in: tuple[int, int] | None = None  # the rows and table width of a larger program to run it with
 
 
-def pack(chunks: list[Chunk], limits: Limits) -> Iterator[list[Chunk]]:
-    """Cuts chunks into prefill passes. If a pass would be half padding or more, it uses the next smaller bucket."""
-    queue, buckets = deque(chunks), limits.segment_buckets
+def pack(chunks: list[Chunk], limits: Limits, segments: int | None = None) -> Iterator[list[Chunk]]:
+    """Cuts chunks into prefill passes. If a pass would be half padding or more, it uses the next smaller bucket.
+
+    If `segments` is given, every pass has that size.
+    """
+    queue, buckets = deque(chunks), [segments] if segments else limits.segment_buckets
     left = sum(limits.segments_for(chunk.end - chunk.start) for chunk in queue)
     while queue:
         index = buckets.index(fit(buckets, left))

@@ -24,10 +24,15 @@ IsCompiled = Callable[[int, int, int], bool]  # takes rows, depth and context
 class FixedDepth:
     def __init__(self, depth: int, is_compiled: IsCompiled) -> None:
         self.max_depth, self.is_compiled = depth, is_compiled
+        self.depth = depth  # the current choice
 
     def depths(self, rows: int) -> list[int]:
-        """The depths worth compiling for a bucket of rows."""
-        return [depth for depth in DEPTHS if depth < self.max_depth] + [self.max_depth]
+        """The depths worth compiling for a bucket of rows. Lower ones would only speed up a request's last step."""
+        return [self.max_depth]
+
+    def least_depth(self, chosen: int) -> int:
+        """The lowest depth that may run in place of the chosen one. `standard` verification needs it fixed."""
+        return chosen
 
     def choose(self, rows: int, context: int, usable: int) -> tuple[int, int]:
         return self._trim(self.max_depth, rows, context, usable), rows
@@ -63,7 +68,11 @@ class AdaptiveDepth(FixedDepth):
 
     def depths(self, rows: int) -> list[int]:
         bucket = fit(self.limits.row_buckets, rows)
-        return [depth for depth in super().depths(rows) if depth <= 1 or bucket * (depth + 1) <= MAX_ADAPTIVE_TOKENS]
+        depths = [depth for depth in DEPTHS if depth < self.max_depth] + [self.max_depth]
+        return [depth for depth in depths if depth <= 1 or bucket * (depth + 1) <= MAX_ADAPTIVE_TOKENS]
+
+    def least_depth(self, chosen: int) -> int:
+        return 0
 
     def choose(self, rows: int, context: int, usable: int) -> tuple[int, int]:
         if not self.steps and rows * (self.depth + 1) > CHEAP_TOKENS:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 SEGMENT_WIDTH = 16
 MIN_CONTEXT = 256
+MIN_IMAGE_TOKENS = 64
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,9 @@ class Limits:
     num_pages: int
     padding_is_cheap: bool = False  # true on a GPU, where a few more tokens cost almost nothing
     has_context_buckets: bool = True  # true for XLA's attention, whose cost follows the page table's width
+    num_snapshots: int = 0  # only for prefix caching with a model that keeps state in its slot
+    max_image_tokens: int = 0  # of one image; 0 without a vision tower
+    has_slot_state: bool = False  # pages alone cannot restore a prefix
 
     def pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)
@@ -51,6 +55,11 @@ class Limits:
 def fit(buckets: list[int], size: int) -> int:
     """The smallest bucket that holds `size`, or else the largest."""
     return buckets[min(bisect_left(buckets, size), len(buckets) - 1)]
+
+
+def image_bucket(tokens: int) -> int:
+    """The vision tower is compiled for powers of two."""
+    return max(MIN_IMAGE_TOKENS, 1 << (tokens - 1).bit_length())
 
 
 def _up_to(limit: int, sizes: list[int]) -> list[int]:

@@ -3,7 +3,9 @@
 import hashlib
 from array import array
 from collections import OrderedDict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
+
+from jaxspec.images.placed import PlacedImage
 
 
 class PagePool:
@@ -42,15 +44,19 @@ class PagePool:
 
     def publish(self, key: Hashable, page: int) -> None:
         """Offers a full page, which nothing will write again, to later requests."""
-        if key not in self._page_of:
+        if key not in self._page_of and page not in self._key_of:
             self._page_of[key], self._key_of[page] = page, key
 
     def find(self, key: Hashable) -> int | None:
         return self._page_of.get(key)
 
 
-def hash_pages(tokens: list[int], page_size: int, hashes: list[bytes]) -> None:
+def hash_pages(tokens: list[int], images: Sequence[PlacedImage], page_size: int, hashes: list[bytes]) -> None:
     """Extends `hashes` to all the full pages. Each hash covers its page and everything before it."""
     for start in range(len(hashes) * page_size, len(tokens) - page_size + 1, page_size):
         previous = hashes[-1] if hashes else b""
-        hashes.append(hashlib.sha256(previous + array("i", tokens[start : start + page_size]).tobytes()).digest())
+        content = array("i", tokens[start : start + page_size]).tobytes()
+        for image in images:  # All images have the same token, so their pixels must be hashed too.
+            if start <= image.start < start + page_size:
+                content += image.start.to_bytes(4) + image.digest
+        hashes.append(hashlib.sha256(previous + content).digest())

@@ -6,35 +6,54 @@ previous request runs before the new request's first step.
 """
 
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 
 from jaxspec.drafters.needs import DrafterNeeds
 from jaxspec.engine.request import Request
-from jaxspec.engine.scheduling.batches import Chunk, Decode, Lease, PageEntry, Prefill, pack
+from jaxspec.engine.scheduling.batches import Chunk, Decode, Lease, PageEntry, Prefill, SnapshotEntry, pack
 from jaxspec.engine.scheduling.grammar_pool import GrammarPool
 from jaxspec.engine.scheduling.limits import Limits
 from jaxspec.engine.scheduling.pages import PagePool, hash_pages
+from jaxspec.engine.scheduling.snapshots import SnapshotPool, snapshot_positions
 
 # Takes the number of ready rows, their longest context, and the most drafts that any of them has room for.
 # Returns the depth, and how many of the rows to run.
 ChooseDepth = Callable[[int, int, int], tuple[int, int]]
+# Takes a prefill pass. Returns the number of segments to cut it to, or None to leave it.
+ChooseSegments = Callable[[list[Chunk]], int | None]
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, drafter: DrafterNeeds, choose_depth: ChooseDepth, caches_prefixes: bool) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        drafter: DrafterNeeds,
+        choose_depth: ChooseDepth,
+        caches_prefixes: bool,
+        choose_segments: ChooseSegments = lambda _: None,
+    ) -> None:
         self.limits, self.drafter = limits, drafter
-        self.choose_depth, self.caches_prefixes = choose_depth, caches_prefixes
+        self.choose_depth, self.choose_segments, self.caches_prefixes = choose_depth, choose_segments, caches_prefixes
         self.pool = PagePool(limits.num_pages)
+        self.snapshots = SnapshotPool(limits.num_snapshots)
         self.grammars = GrammarPool()
         self.waiting: deque[Request] = deque()
         self.running: dict[Request, Lease] = {}  # oldest first
         self.free_slots = list(range(limits.num_slots))
         self.num_preemptions = 0
         self._unsent_pages: dict[tuple[int, int], int] = {}  # by slot and column, so that the latest entry wins
+        self._unsent_restores: list[SnapshotEntry] = []
+        self._last_was_prefill = False
 
     def schedule(self) -> Prefill | Decode | None:
         """The next step, or None if there is nothing to do until a result arrives."""
-        return self._schedule_prefill() or self._schedule_decode()
+        # A decoding step after each prefill keeps streams moving. Other callers are served sooner by full batches.
+        follows_prefill, self._last_was_prefill = self._last_was_prefill, False
+        streams_wait = follows_prefill and any(lease.request.streams for lease in self._ready())
+        batch = self._schedule_decode() if streams_wait else None
+        batch = batch or self._schedule_prefill() or self._schedule_decode()
+        self._last_was_prefill = isinstance(batch, Prefill)
+        return batch
 
     def confirm_prefill(self, chunk: Chunk) -> None:
         """Records a finished step. Call this, or `confirm_decode`, after the request has received the step's tokens."""
@@ -63,25 +82,47 @@ class Scheduler:
             self.free_slots.append(lease.slot)
             if request.grammar is not None:
                 self.grammars.release(request.grammar)
+            if lease.prefilled < lease.prefill_end:  # Those that counted on its prefill must start again.
+                unwritten = lease.pages[lease.prefilled // self.limits.page_size]
+                for other in reversed([other for other in self._twins(lease.prompt_key) if unwritten in other.pages]):
+                    self._requeue(other.request)
+
+    def _requeue(self, request: Request) -> None:
+        self.release(request)
+        self.waiting.appendleft(request)
 
     def _schedule_prefill(self) -> Prefill | None:
-        unfilled = [lease for lease in self.running.values() if lease.prefilled < lease.prefill_end]
+        wanted = [self._next_chunk(lease) for lease in self.running.values() if lease.prefilled < lease.prefill_end]
         admitted = []
         # A prefill reads all the weights however few requests it serves, so wait until several slots are free.
-        if unfilled or len(self.free_slots) >= min(len(self.waiting), self.limits.num_slots // 16):
-            tokens = sum(lease.prefill_end - lease.prefilled for lease in unfilled)
+        if wanted or len(self.free_slots) >= min(len(self.waiting), self.limits.num_slots // 16):
+            tokens = sum(chunk.end - chunk.start for chunk in wanted)
             while tokens < self.limits.max_prefill_tokens and (lease := self._admit_next()):
                 admitted.append(lease)
-                tokens += lease.prefill_end - lease.prefilled
-        wanted = [Chunk(lease, lease.prefilled, lease.prefill_end) for lease in unfilled + admitted]
+                wanted.append(self._next_chunk(lease))
+                tokens += wanted[-1].end - wanted[-1].start
         if not wanted:
             return None
         chunks = next(pack(wanted, self.limits))
+        if segments := self.choose_segments(chunks):
+            chunks = next(pack(chunks, self.limits, segments))
         for chunk in chunks:
             chunk.lease.prefilled = chunk.end
             chunk.lease.least_pending += chunk.ends_prompt
             chunk.lease.most_pending += chunk.ends_prompt
-        return Prefill(admitted, chunks, self._take_unsent_pages(), self.grammars.take_unsent(), self.grammars.in_use)
+        saves = [
+            SnapshotEntry(lease.slot, self.snapshots.add(self._prefix(lease.request, end)))
+            for lease, _, end in chunks
+            if self._lacks_snapshot(lease, end)
+        ]
+        restores, self._unsent_restores = self._unsent_restores, []
+        new_pages, new_grammars = self._take_unsent_pages(), self.grammars.take_unsent()
+        return Prefill(admitted, chunks, new_pages, new_grammars, self.grammars.in_use, restores, saves)
+
+    def _next_chunk(self, lease: Lease) -> Chunk:
+        """The rest of the prompt, or the part of it before the next snapshot."""
+        pauses = (end for end in lease.snapshot_positions if end > lease.prefilled and self._lacks_snapshot(lease, end))
+        return Chunk(lease, lease.prefilled, next(pauses, lease.prefill_end))
 
     def _admit_next(self) -> Lease | None:
         while self.waiting and self.waiting[0].finished:
@@ -92,7 +133,12 @@ class Scheduler:
         length = len(request.tokens)
         # Skip the drafter if fewer than three tokens remain. The first and last are never drafted.
         feeds_drafter = self.drafter.has_cache and request.max_length - length >= 3
-        cached = self._cached_pages(request, feeds_drafter)
+        published, prompt_key = self._cached_pages(request, feeds_drafter), self._prompt_key(request)
+        twin = next((twin for twin in self._twins(prompt_key) if twin.feeds_drafter >= feeds_drafter), None)
+        if twin is not None and self._is_worth_waiting_for(twin):
+            return None
+        found = max(published, self._pages_of_twin(request, twin), key=len)
+        cached = self._restorable(request, found)
         needed = self.limits.pages_for(length) - sum(not self.pool.is_free(page) for page in cached)
         # Leave a spare page for each running request. Otherwise this request would soon be preempted again.
         if needed + len(self.running) > self.pool.num_free:
@@ -103,35 +149,48 @@ class Scheduler:
 
         hit = len(cached) * self.limits.page_size
         lease = Lease(request, self.free_slots.pop(), length, hit, feeds_drafter, drafter_confirmed=hit)
-        lease.grammar_block = grammar_block
+        lease.grammar_block, lease.prompt_key = grammar_block, prompt_key
         for page in cached:
             self._add_page(lease, self.pool.share(page))
-        lease.num_published = len(cached)
+        lease.num_published = min(len(cached), len(published))
         self._reserve(lease, length)
         self.running[self.waiting.popleft()] = lease
+        if self.limits.num_snapshots:
+            shared_pages = max(len(found), self._pages_shared_with_next(request))
+            lease.snapshot_positions = snapshot_positions(request, shared_pages * self.limits.page_size, self.limits)
+            if hit:
+                self._unsent_restores.append(SnapshotEntry(lease.slot, self.snapshots.use(self._prefix(request, hit))))
         if request.num_cached_tokens is None:
-            request.num_cached_tokens = hit
+            request.num_cached_tokens = hit if self.caches_prefixes else 0
         return lease
 
+    def _ready(self) -> list[Lease]:
+        return [lease for lease in self.running.values() if lease.prefilled == lease.prefill_end and lease.room > 0]
+
     def _schedule_decode(self) -> Prefill | Decode | None:
-        ready = [lease for lease in self.running.values() if lease.room > 0]
+        ready = self._ready()
         if not ready:
             return None
         bounds = [lease.length_bound for lease in ready]
         depth, num_rows = self.choose_depth(len(ready), max(bounds), max(lease.room for lease in ready) - 1)
+        rows = list(zip(ready, bounds, strict=True))
+        if num_rows < len(rows):  # The rows take turns.
+            rows.sort(key=lambda row: (row[0].least_pending, row[0].request.last_token_at))
         leases, context = [], 0
-        for lease, bound in zip(ready[:num_rows], bounds, strict=False):
+        for lease, bound in rows[:num_rows]:
             positions = min(bound + depth, lease.request.max_length - 1)  # the final token is never fed
             if self._make_room(lease, positions):
                 leases.append(lease)
                 context = max(context, positions)
+        leases = [lease for lease in leases if lease.active]  # A later row may have preempted an earlier one.
         if not leases:
             return None if any(lease.least_pending for lease in self.running.values()) else self.schedule()
 
         catch_up = []
         for lease in leases:
             if lease.drafter_behind and depth > 0:
-                catch_up.append(Chunk(lease, lease.drafter_confirmed, lease.length_bound - 1))
+                start = max(lease.drafter_confirmed, lease.prefill_end)
+                catch_up.append(Chunk(lease, start, lease.length_bound - 1))
             lease.drafter_behind = lease.feeds_drafter and depth == 0 and not self.drafter.observes_every_step
             lease.least_pending += 1
             lease.most_pending += 1 + depth
@@ -145,9 +204,7 @@ class Scheduler:
             # If pages run out while the row has steps in flight, skip it. It may need fewer once they finish.
             if lease.least_pending:
                 return False
-            newest = next(reversed(self.running))
-            self.release(newest)
-            self.waiting.appendleft(newest)
+            self._requeue(next(reversed(self.running)))
             self.num_preemptions += 1
         return False
 
@@ -172,6 +229,8 @@ class Scheduler:
         if self.caches_prefixes and request.finish_reason != "error":
             if lease.feeds_drafter:  # a drafter may write the last two positions again in its next round
                 written = min(written, lease.drafter_confirmed, len(request.tokens) - 2)
+            if self.limits.num_snapshots:  # the pages after the last snapshot could not be restored
+                written = min(written, max(lease.snapshot_positions, default=0))
             while lease.num_published < written // self.limits.page_size:
                 key = self._page_key(request, lease.num_published, lease.feeds_drafter)
                 self.pool.publish(key, lease.pages[lease.num_published])
@@ -192,9 +251,58 @@ class Scheduler:
                 pages.append(page)
         return pages
 
+    def _prompt_key(self, request: Request) -> Hashable:
+        """Is equal for *twins*: the samples of one prompt, and with prefix caching any requests with equal prompts."""
+        whole_pages = request.prompt_length - request.prompt_length % self.limits.page_size
+        if not self.caches_prefixes or not whole_pages:
+            return request.prompt_id
+        return self._prefix(request, whole_pages), *request.tokens[whole_pages : request.prompt_length]
+
+    def _twins(self, prompt_key: Hashable) -> Iterator[Lease]:
+        return (lease for lease in self.running.values() if lease.prompt_key == prompt_key)
+
+    def _pages_of_twin(self, request: Request, twin: Lease | None) -> list[int]:
+        """The pages before the prompt's last token. They need not have been computed yet.
+
+        The twin is older, so its chunks go first, and within a pass each layer writes all keys before it reads any.
+        """
+        if twin is None or request.lacks_prompt_logprobs:
+            return []
+        length = request.prompt_length - 1
+        if self.limits.has_slot_state:  # A snapshot is restored before a pass, so it must come from an earlier one.
+            length = min(length, twin.prefilled) if self.limits.num_snapshots else 0
+        return twin.pages[: length // self.limits.page_size]
+
+    def _is_worth_waiting_for(self, twin: Lease) -> bool:
+        """Whether the twin's last snapshot is to come. Waiting leaves a pass part empty, so it must save enough."""
+        position = max(twin.snapshot_positions, default=0)
+        return twin.prefilled < position and position >= self.limits.max_prefill_tokens // 8
+
+    def _restorable(self, request: Request, pages: list[int]) -> list[int]:
+        """If the model keeps state in its slot, a hit ends at the last of the cached pages that has a snapshot."""
+        count = len(pages)
+        while self.limits.num_snapshots and count and request.page_hashes[count - 1] not in self.snapshots:
+            count -= 1
+        return pages[:count]
+
+    def _pages_shared_with_next(self, request: Request) -> int:
+        """How many pages the next waiting request could take from this one, once they are published."""
+        if not self.waiting:
+            return 0
+        following = self.waiting[0]
+        most = (min(len(request.tokens), len(following.tokens)) - 1) // self.limits.page_size
+        differing = (i for i in range(most) if self._page_key(request, i, True) != self._page_key(following, i, True))
+        return next(differing, most)
+
+    def _lacks_snapshot(self, lease: Lease, position: int) -> bool:
+        return position in lease.snapshot_positions and self._prefix(lease.request, position) not in self.snapshots
+
+    def _prefix(self, request: Request, length: int) -> bytes:
+        """The hash of the request's first `length` tokens, which must be whole pages."""
+        hash_pages(request.tokens, request.images, self.limits.page_size, request.page_hashes)
+        return request.page_hashes[length // self.limits.page_size - 1]
+
     def _page_key(self, request: Request, index: int, with_drafter: bool) -> Hashable:
         """Covers everything that the page's content depends on, and whether it holds the drafter's data too."""
-        hash_pages(request.tokens, self.limits.page_size, request.page_hashes)
-        reads_next = with_drafter and self.drafter.reads_next_token
-        following = request.tokens[(index + 1) * self.limits.page_size] if reads_next else None
-        return request.page_hashes[index], with_drafter, following
+        end, reads_next = (index + 1) * self.limits.page_size, with_drafter and self.drafter.reads_next_token
+        return self._prefix(request, end), with_drafter, request.tokens[end] if reads_next else None

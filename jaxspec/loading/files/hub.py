@@ -27,9 +27,11 @@ SMALL_FILES = [
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/*.jinja",
+    "preprocessor_config.json",
+    "processor_config.json",
 ]
 # Other programs often leave these out of the cache, and a model loads without them.
-_OPTIONAL_FILES = ("adapter_config.json", "special_tokens_map.json", "added_tokens.json")
+_OPTIONAL_FILES = ("adapter_config.json", "special_tokens_map.json", "added_tokens.json", "processor_config.json")
 
 logger = logging.getLogger("jaxspec")
 

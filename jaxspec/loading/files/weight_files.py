@@ -36,13 +36,24 @@ def draft_net_tensors(name: str, folder: Path) -> dict[str, StoredTensor]:
     return {tensor.name: tensor for tensor in tensors}
 
 
+def listed_tensor_names(folder: Path) -> list[str] | None:
+    """The names of a model's tensors, or None if only a download could tell them."""
+    if (folder / SINGLE_FILE).exists():
+        return [tensor.name for tensor in list_tensors(folder / SINGLE_FILE)]
+    return list(_weight_map(folder)) if (folder / _INDEX).exists() else None
+
+
 def _safetensors_files(folder: Path) -> list[str]:
     if (folder / SINGLE_FILE).exists() or not (folder / _INDEX).exists():
         return [SINGLE_FILE]
+    return sorted(set(_weight_map(folder).values()))
+
+
+def _weight_map(folder: Path) -> dict[str, str]:
     weight_map = read_json(folder / _INDEX).get("weight_map")
     if not isinstance(weight_map, dict):
         checks.refuse(f"weight_map in {folder / _INDEX}", "an object", weight_map)
     for filename in weight_map.values():
         if not isinstance(filename, str) or not re.fullmatch(r"[\w .+-]{1,200}\.safetensors", filename, re.ASCII):
             checks.refuse(f"each shard in {folder / _INDEX}", "a .safetensors file in the same folder", filename)
-    return sorted(set(weight_map.values()))
+    return weight_map

@@ -7,10 +7,11 @@ that keeps the old behaviour; any other change needs a new version, and a reader
 import dataclasses
 import shutil
 import typing
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from jax.typing import DTypeLike
 
 from jaxspec import checks
@@ -18,19 +19,22 @@ from jaxspec.layers.config import DecoderConfig
 from jaxspec.layers.rope import RopeScaling
 from jaxspec.loading.files.hub import SMALL_FILES
 from jaxspec.loading.native import store
-from jaxspec.loading.placement import DEFAULT_PLACEMENT, Placement
+from jaxspec.loading.placement import DEFAULT_PLACEMENT, FP8, Placement
 from jaxspec.models.base import Network
-from jaxspec.models.draft_config import TOKEN_IDS, DraftNetConfig
+from jaxspec.models.draft_config import TOKEN_IDS, DraftNetConfig, MtpConfig
 from jaxspec.models.families import FAMILIES
 from jaxspec.models.published import MAX_LAYERS, ROPE_SCALINGS
-from jaxspec.specs.weights import Weights, shapes_of
+from jaxspec.specs.weights import ScaleShapes, Shape, Weights, WeightSpec, shapes_of
 
-FORMAT_VERSION = 2  # version 1 has no checksums
+FORMAT_VERSION = 3  # version 1 has no checksums, and version 2 no FP8 weights
 MANIFEST, WEIGHTS = "jaxspec.json", "weights"
+MTP_FOLDER = "mtp"  # A model's MTP head is a native checkpoint of its own, in this subfolder.
 
-_NETWORKS = {kind: family.model_class for kind, family in FAMILIES.items()} | {"head": DraftNetConfig}
+_NETWORKS = {kind: family.model_class for kind, family in FAMILIES.items()} | {"head": DraftNetConfig, "mtp": MtpConfig}
 _KINDS = _NETWORKS | ROPE_SCALINGS
-_TOKENIZER_FILES = [name for name in SMALL_FILES if "token" in name or "template" in name]
+_TOKENIZER_FILES = [
+    name for name in SMALL_FILES if any(word in name for word in ("token", "template", "generation", "processor"))
+]
 
 
 def is_native(folder: Path) -> bool:
@@ -49,18 +53,37 @@ def read_native(folder: Path) -> tuple[Network, frozenset[int]]:
         raise ValueError(f"cannot use {folder / MANIFEST}: {error}") from None
 
 
+def read_native_scales(folder: Path, specs: Sequence[WeightSpec]) -> ScaleShapes:
+    listed = store.read_manifest(folder / MANIFEST, FORMAT_VERSION).get("scales", {})
+    matrices = {spec.name: spec.shape for spec in specs if spec.scale_name is not None}
+    if not isinstance(listed, dict) or listed.keys() - matrices.keys():
+        checks.refuse(f"scales in {folder / MANIFEST}", "an object with a shape for each FP8 matrix", listed)
+    for name, shape in listed.items():
+        field, matrix = f"the scales' shape for {name!r} in {folder / MANIFEST}", matrices[name]
+        grid = tuple(checks.integer(field, count, 1) for count in checks.items(field, shape, "sizes"))
+        if grid != matrix[:1] and (len(grid) != 2 or matrix[0] % grid[0] or matrix[1] % grid[1]):
+            checks.refuse(field, f"[{matrix[0]}], or a grid that divides {list(matrix)}", shape)
+    return {name: tuple(shape) for name, shape in listed.items()}
+
+
 def load_native_weights(
     folder: Path, network: Network, dtype: DTypeLike, placement: Placement = DEFAULT_PLACEMENT
 ) -> Weights:
-    specs = network.weights()
-    arrays = store.read_arrays(
-        folder / WEIGHTS, shapes_of(specs), store.read_manifest(folder / MANIFEST, FORMAT_VERSION)
-    )
-    if TOKEN_IDS in arrays:
-        checks.token_ids(f"{TOKEN_IDS} in {folder}", arrays[TOKEN_IDS], vocab_size=network.vocab_size)
+    specs, manifest = network.weights(), store.read_manifest(folder / MANIFEST, FORMAT_VERSION)
+    scales = read_native_scales(folder, specs)
+    # The files must hold exactly the arrays that are named. So a tower that is not wanted is named last, and not read.
+    tower = getattr(read_native(folder)[0], "vision", None)
+    shapes = _array_shapes([*specs, *(tower.weights() if tower else ())], scales)
+    arrays = store.stream_arrays(folder / WEIGHTS, shapes, manifest)
     weights: Weights = {}
     for spec in specs:  # NumPy casts, since XLA would compile a program for each shape
-        weights |= placement.place(spec, arrays.pop(spec.name).astype(spec.dtype or dtype, copy=False))
+        array = next(arrays)
+        if spec.name == TOKEN_IDS:
+            checks.token_ids(f"{TOKEN_IDS} in {folder}", array, vocab_size=network.vocab_size)
+        if spec.name in scales:
+            weights |= placement.place(spec, array.astype(FP8, copy=False), next(arrays).astype(np.float32))
+        else:
+            weights |= placement.place(spec, array.astype(spec.dtype or dtype, copy=False))
     return weights
 
 
@@ -71,24 +94,44 @@ def save_native(
     *,
     end_token_ids: frozenset[int] = frozenset(),
     tokenizer_folder: Path | None = None,
+    mtp_head: tuple[Network, Weights] | None = None,
 ) -> None:
     """Writes atomically to a folder that is empty or missing. Weights that a draft network borrows are left out."""
-    shapes = shapes_of(config.weights())
+    specs = config.weights()
+    scales = {spec.name: weights[spec.scale_name].shape for spec in specs if spec.scale_name in weights}
+    shapes = _array_shapes(specs, scales)
     for name, shape in shapes.items():
         if name not in weights or weights[name].shape != shape:
             raise ValueError(f"the config asks for a weight {name!r} of shape {shape}, and there is none")
     with store.new_folder(folder) as staging:
         checksums = store.write_arrays(staging / WEIGHTS, {name: weights[name] for name in shapes})
         manifest = {"config": _to_json(config), "end_token_ids": sorted(end_token_ids), "sha256": checksums}
-        store.write_manifest(staging / MANIFEST, FORMAT_VERSION, manifest)
+        store.write_manifest(staging / MANIFEST, FORMAT_VERSION, manifest | {"scales": scales})
         if tokenizer_folder is not None:
             _copy_tokenizer(tokenizer_folder, staging)
+        if mtp_head is not None:
+            save_native(staging / MTP_FOLDER, *mtp_head)
+
+
+def _array_shapes(specs: Sequence[WeightSpec], scales: ScaleShapes) -> dict[str, Shape]:
+    """The stored arrays, with an FP8 weight's scales right after it."""
+    shapes = {}
+    for spec in specs:
+        shapes[spec.name] = spec.shape
+        if spec.name in scales:
+            shapes |= shapes_of([spec.scales(scales[spec.name])])
+    return shapes
+
+
+def _stored_fields(config: Any) -> dict[str, dataclasses.Field]:
+    return {field.name: field for field in dataclasses.fields(config) if field.metadata.get("stored", True)}
 
 
 def _to_json(config: Any) -> dict[str, Any]:
     """A class that its field's type does not determine is named by a `kind`."""
     kind = next((name for name, cls in _KINDS.items() if type(config) is cls), None)
-    fields = {name: _to_json(x) if dataclasses.is_dataclass(x) else x for name, x in vars(config).items()}
+    values = {name: getattr(config, name) for name in _stored_fields(config)}
+    fields = {name: _to_json(x) if dataclasses.is_dataclass(x) else x for name, x in values.items()}
     return fields if kind is None else {"kind": kind} | fields
 
 
@@ -98,7 +141,7 @@ def _from_json(owner: str, raw: Any, classes: Mapping[str, type] | type) -> Any:
     cls: Any = classes
     if isinstance(classes, Mapping):
         cls = classes[checks.choice(f"the kind of {owner}", raw.get("kind"), classes)]
-    fields = {field.name: field for field in dataclasses.fields(cls)}
+    fields = _stored_fields(cls)
     if unknown := raw.keys() - fields.keys() - {"kind"}:
         raise ValueError(f"this release does not know {min(unknown)!r} in {owner}; upgrade jaxspec")
     needed = [field for name, field in fields.items() if name in raw or field.default is dataclasses.MISSING]

@@ -16,6 +16,8 @@ import numpy as np
 from jaxspec import checks
 from jaxspec.loading.files.readers import one_line, read_json
 
+ARRAYS_READ_AT_ONCE = 16  # enough to keep several cores busy, without holding a whole model on the host
+
 
 def check_vacant(folder: Path) -> None:
     if folder.is_symlink() or (folder.exists() and (not folder.is_dir() or any(folder.iterdir()))):
@@ -65,13 +67,19 @@ def write_arrays(folder: Path, arrays: Mapping[str, Any]) -> dict[str, str]:
 def read_arrays(
     folder: Path, shapes: Mapping[str, tuple[int, ...]], manifest: Mapping[str, Any]
 ) -> dict[str, np.ndarray]:
-    """Exactly the arrays that `shapes` names. The files' checksums and the arrays' sizes are checked first."""
+    return dict(zip(shapes, stream_arrays(folder, shapes, manifest), strict=True))
+
+
+def stream_arrays(
+    folder: Path, shapes: Mapping[str, tuple[int, ...]], manifest: Mapping[str, Any]
+) -> Iterator[np.ndarray]:
+    """Exactly the arrays that `shapes` names, in its order. The checksums and the arrays' sizes are checked first."""
     if not folder.is_dir():
         raise ValueError(f"the folder {folder} is missing; copy or download the whole checkpoint again")
     try:
         if manifest["format_version"] >= 2:  # version 1 has no checksums
             _verify_checksums(folder, manifest.get("sha256"))
-        return _read_with_tensorstore(folder, shapes)
+        yield from _read_with_tensorstore(folder, shapes)
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"{folder} is damaged or incomplete ({one_line(error)})") from error
 
@@ -96,7 +104,7 @@ def _verify_checksums(folder: Path, expected: object) -> None:
             raise ValueError(f"{name} does not match its checksum" if name in found else f"{name} is missing")
 
 
-def _read_with_tensorstore(folder: Path, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
+def _read_with_tensorstore(folder: Path, shapes: Mapping[str, tuple[int, ...]]) -> Iterator[np.ndarray]:
     """Orbax's own reader is not used. When one read fails, it closes its event loop while the other reads are
     still running, and each of them then prints a traceback."""
     import tensorstore as ts
@@ -109,5 +117,7 @@ def _read_with_tensorstore(folder: Path, shapes: Mapping[str, tuple[int, ...]]) 
         found = stored[name].shape if name in stored else None
         if found != shapes.get(name):
             raise ValueError(f"the shape of {name!r} is {found}, and should be {shapes.get(name)}")
+    ordered = [stored[name] for name in shapes]
     with ThreadPoolExecutor() as pool:
-        return dict(zip(shapes, pool.map(lambda name: stored[name].read().result(), shapes), strict=True))
+        for first in range(0, len(ordered), ARRAYS_READ_AT_ONCE):
+            yield from pool.map(lambda array: array.read().result(), ordered[first : first + ARRAYS_READ_AT_ONCE])

@@ -6,8 +6,9 @@ from jaxtyping import Array, Float
 from jaxspec_kernels import Kernels
 from jaxspec_kernels.attention import reference
 from jaxspec_kernels.attention.pages import KVPages, Segments, write_pages
+from jaxspec_kernels.attention.reference import apply_gate
 
-__all__ = ["KVPages", "Segments", "paged_attention", "why_unsupported", "write_pages"]
+__all__ = ["KVPages", "Segments", "apply_gate", "paged_attention", "why_unsupported", "write_pages"]
 
 # Batch invariance needs a fixed number of context splits. Four is a compromise between small and large batches.
 INVARIANT_SPLITS = 4
@@ -15,8 +16,8 @@ INVARIANT_SPLITS = 4
 
 def why_unsupported(head_dim: int, page_size: int) -> str | None:
     """Why the kernel cannot attend at these sizes, or None if it can."""
-    if head_dim not in (64, 128):
-        return f"the attention kernel needs a head size of 64 or 128, not {head_dim}"
+    if head_dim not in (64, 128, 256):
+        return f"the attention kernel needs a head size of 64, 128 or 256, not {head_dim}"
     if page_size not in (16, 32) and page_size % 64:
         return f"the attention kernel needs a block_size of 16, 32 or a multiple of 64, not {page_size}"
     return None
@@ -30,11 +31,14 @@ def paged_attention(
     *,
     kernels: Kernels,
     causal: bool = True,
+    gate: Float[Array, "tokens heads dim"] | None = None,
 ) -> Float[Array, "tokens heads dim"]:
     """Each query attends to its sequence up to its own position, which `pages` must already hold.
 
     Without `causal` it attends up to the end of its segment instead. The segments' tokens lie end to end in `q`.
     The kernel ignores any that follow them, and leaves their output unwritten.
+
+    With a `gate`, the output is multiplied by its sigmoid.
 
     Whatever else the pages hold, NaN included, has no effect. The output for padding is finite and meaningless.
     """
@@ -42,8 +46,10 @@ def paged_attention(
     if kernels == "xla" or why_unsupported(head_dim, page_size):
         count = len(segments.rows) * width
         attended = reference.paged_attention(q[:count], pages, segments, width, causal=causal)
-        return jnp.pad(attended, [(0, len(q) - count), (0, 0), (0, 0)])
+        return apply_gate(jnp.pad(attended, [(0, len(q) - count), (0, 0), (0, 0)]), gate)
     from jaxspec_kernels.attention import hopper  # needs a newer JAX than the reference does
 
     splits, interpret = None if kernels == "pallas" else INVARIANT_SPLITS, kernels == "interpret"
-    return hopper.paged_attention(q, pages, segments, width=width, causal=causal, splits=splits, interpret=interpret)
+    return hopper.paged_attention(
+        q, pages, segments, gate, width=width, causal=causal, splits=splits, interpret=interpret
+    )

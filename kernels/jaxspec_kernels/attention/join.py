@@ -31,11 +31,12 @@ def join_splits(
 
     def join_block(outputs_ref: Ref, log_totals_ref: Ref, out_ref: Ref) -> None:
         block = lax.axis_index("block")
-        span, first_row = pl.ds(block * LANES, LANES), block * (LANES // dim)
+        span, first_row = pl.ds(block * LANES, LANES), lax.div(block * LANES, dim)
 
         def log_total(split: int) -> Array:
-            """Gives each lane its row's value. A block covers one row of 128 values or two rows of 64."""
-            first, *second = (jnp.full(LANES, log_totals_ref[split, first_row + i, 0]) for i in range(LANES // dim))
+            """Gives each lane its row's value. A block covers two rows of 64 values, or else lies within one."""
+            covered = range(pl.cdiv(LANES, dim))
+            first, *second = (jnp.full(LANES, log_totals_ref[split, first_row + i, 0]) for i in covered)
             lane = plgpu.broadcasted_iota(jnp.int32, (LANES,), 0, layout=plgpu.Layout.WG_STRIDED((LANES,), 1))
             return jnp.where(lane < dim, first, *second) if second else first
 

@@ -3,9 +3,11 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 KVPages = Float[Array, "pages kv_heads 2 page_size dim"]  # keys, then values
+Cached = Float[Array, "kv_heads positions dim"]  # the keys or the values of one sequence
 
 
 class Segments(NamedTuple):
@@ -33,6 +35,12 @@ class Segments(NamedTuple):
         return jnp.where(self.is_real(width), page, num_pages) * (2 * kv_heads * page_size) + offset
 
 
+def saturate(x: Array, dtype: DTypeLike) -> Array:
+    """Converts to the type of the pages. FP8 has no scale here, and a number past its range would become NaN."""
+    largest = float(jnp.finfo(dtype).max)
+    return (jnp.clip(x.astype(jnp.float32), -largest, largest) if jnp.dtype(dtype).itemsize == 1 else x).astype(dtype)
+
+
 def write_pages(
     pages: KVPages,
     k: Float[Array, "*tokens kv_heads dim"],
@@ -43,5 +51,24 @@ def write_pages(
     _, kv_heads, _, page_size, dim = pages.shape
     # Scattering whole rows of a matrix keeps XLA from transposing the pool to suit the scatter.
     rows = write_indices.reshape(-1, 1) + page_size * jnp.arange(2 * kv_heads)
-    updates = jnp.stack([k, v], axis=-2).reshape(-1, dim)
+    updates = saturate(jnp.stack([k, v], axis=-2).reshape(-1, dim), pages.dtype)
     return pages.reshape(-1, dim).at[rows.reshape(-1)].set(updates, mode="drop").reshape(pages.shape)
+
+
+def read_pages(pages: KVPages, ids: Int[Array, "count"], dtype: DTypeLike) -> tuple[Cached, Cached]:
+    """The keys and the values in these pages."""
+    _, kv_heads, _, _, dim = pages.shape
+    gathered = jnp.take(pages, ids, axis=0, mode="clip").astype(dtype)
+    k, v = (gathered[:, :, i].swapaxes(0, 1).reshape(kv_heads, -1, dim) for i in range(2))
+    return k, v
+
+
+def without_stray_nans(
+    v: Cached, positions: Int[Array, "positions"], start: Int[Array, ""], end: Int[Array, ""]
+) -> Cached:
+    """Zeroes the unwritten values from `end` on, and any NaN after the first query, which is at `start`.
+
+    A masked position has a weight of zero, but zero times NaN is NaN. This way a draft token with NaNs cannot affect
+    earlier queries. Later ones still get NaN from its key.
+    """
+    return jnp.where((positions < end)[:, None] & ~(jnp.isnan(v) & (positions > start)[:, None]), v, 0)

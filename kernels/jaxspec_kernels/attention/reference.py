@@ -1,7 +1,7 @@
 """Paged attention in plain XLA.
 
 It gathers every page in a segment's row of the page table, whether or not it is in use. Callers should therefore pass a
-table that is no wider than they need.
+table that is no wider than they need. On a CPU, wide segments go to `tiled`, which reads only the pages in use.
 """
 
 import jax
@@ -9,13 +9,19 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxspec_kernels.attention.pages import KVPages, Segments
+from jaxspec_kernels.attention import tiled
+from jaxspec_kernels.attention.pages import KVPages, Segments, read_pages, without_stray_nans
 from jaxspec_kernels.linear.reference import full_precision
 
 # Segments are processed in groups that gather at most this many cached positions, to bound the temporary memory.
 MAX_GATHERED_POSITIONS = 1 << 16
 # A CPU is several times faster when the gathered keys and values fit in its caches.
 MAX_GATHERED_ON_A_CPU = 1 << 10
+MIN_TILED_WIDTH = 16  # the width of a prefill's segments
+
+
+def apply_gate(attended: Float[Array, "*shape"], gate: Float[Array, "*shape"] | None) -> Float[Array, "*shape"]:
+    return attended if gate is None else (attended * jax.nn.sigmoid(gate.astype(jnp.float32))).astype(attended.dtype)
 
 
 def paged_attention(
@@ -24,16 +30,11 @@ def paged_attention(
     num_segments, (_, heads, dim) = len(segments.rows), q.shape
     _, kv_heads, _, page_size, _ = pages.shape
     context = segments.page_table.shape[1] * page_size
-    key_positions = jnp.arange(context)
 
     def attend(q: Array, row: Array, start: Array, count: Array) -> Array:
-        gathered = jnp.take(pages, segments.page_table[row], axis=0, mode="clip")
-        k, v = (gathered[:, :, i].swapaxes(0, 1).reshape(kv_heads, context, dim) for i in range(2))
-        written = (key_positions < start + count) & (count > 0)
-        # A masked position has a weight of zero, but zero times NaN is NaN. So zero the unwritten values, and any NaN
-        # in the values of the segment's tokens after the first. A draft token with NaNs then cannot affect earlier
-        # queries. Later ones still get NaN from its key.
-        v = jnp.where(written[:, None] & ~(jnp.isnan(v) & (key_positions > start)[:, None]), v, 0)
+        k, v = read_pages(pages, segments.page_table[row], q.dtype)
+        key_positions, end = jnp.arange(context), jnp.where(count > 0, start + count, 0)
+        v, written = without_stray_nans(v, key_positions, start, end), key_positions < end
         q = q.reshape(width, kv_heads, heads // kv_heads, dim)
         scores = jnp.einsum("whgd,hcd->hwgc", q, k, precision=full_precision(q), preferred_element_type=jnp.float32)
         visible = written & (key_positions <= start + jnp.arange(width)[:, None, None]) if causal else written
@@ -48,7 +49,12 @@ def paged_attention(
             return jax.vmap(attend)(*arguments)
         return lax.map(lambda segment: attend(*segment), arguments, batch_size=group)
 
+    def attend_on_a_cpu() -> Array:
+        if causal and width >= MIN_TILED_WIDTH:
+            return tiled.paged_attention(arguments[0], pages, segments)
+        return attend_in_groups(max(1, MAX_GATHERED_ON_A_CPU // context))
+
     return lax.platform_dependent(
-        cpu=lambda: attend_in_groups(max(1, MAX_GATHERED_ON_A_CPU // context)),
+        cpu=attend_on_a_cpu,
         default=lambda: attend_in_groups(max(1, MAX_GATHERED_POSITIONS // context)),
     ).reshape(q.shape)

@@ -3,16 +3,30 @@
 import math
 
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxspec_kernels import Kernels
 from jaxspec_kernels.linear import reference
-from jaxspec_kernels.linear.operands import Norm, Projection
+from jaxspec_kernels.linear.operands import FP8, Norm, Projection, scale_block
 
-__all__ = ["Norm", "Projection", "as_tokens", "linear", "uses_kernel", "wants_kernels", "why_unsupported"]
+__all__ = [
+    "FP8",
+    "Norm",
+    "Projection",
+    "as_tokens",
+    "linear",
+    "uses_kernel",
+    "wants_kernels",
+    "whole_blocks",
+    "why_unsupported",
+]
 
 MAX_STREAMED_TOKENS = 128  # past this, XLA's matmul is faster
+MAX_UNROUNDED_TOKENS = 64
+WIDE_TOKENS = range(17, 513)  # For FP8, `wide.py` is fastest here. XLA must first write a widened copy of the weight.
+BLOCK, FP8_BLOCK = (32, 64), (64, 128)  # The kernel needs a weight's outputs and inputs to be multiples of these.
 
 
 def linear(
@@ -25,12 +39,26 @@ def linear(
     residual: Float[Array, "*tokens outputs"] | None = None,
     dtype: DTypeLike | None = None,
     skip: int = 0,
+    fp8_input: bool = False,
 ) -> Float[Array, "*tokens outputs"]:
     """`residual + norm(x) @ weight.T + bias`. If `gated`, the weight is [gate; up] and SwiGLU combines the two.
 
     The first `skip` outputs are left out; slicing the weight instead would copy it.
+
+    With `fp8_input`, the input of an FP8 weight is rounded to FP8 too, which doubles the rate of the product. A few
+    tokens in a kernel are not rounded, since reading the weight takes all of their time.
     """
     dtype, count = jnp.dtype(dtype or x.dtype), math.prod(x.shape[:-1])
+    if fp8_input and projection.scale is not None and (kernels == "xla" or count > MAX_UNROUNDED_TOKENS):
+        # Without the barrier, XLA would compute a SwiGLU twice: once for the scales, and once for the values.
+        x = lax.optimization_barrier(x) if norm is None else norm(x)
+        y = reference.fp8_matmul(x, projection.weight, dtype)
+        return reference.finish(y, projection, residual, gated=gated, dtype=dtype, skip=skip)
+    if _is_wide(count, projection, kernels):
+        from jaxspec_kernels.linear import wide  # needs a newer JAX than the reference does
+
+        y = wide.matmul((x if norm is None else norm(x)).reshape(count, -1), projection, dtype=dtype, interpret=False)
+        return reference.finish(y.reshape(*x.shape[:-1], -1), projection, residual, gated=gated, dtype=dtype, skip=skip)
     if not uses_kernel(count, projection, kernels):
         return reference.linear(x, projection, norm, residual, gated=gated, dtype=dtype, skip=skip)
     from jaxspec_kernels.linear import hopper  # needs a newer JAX than the reference does
@@ -38,27 +66,50 @@ def linear(
     rows, interpret = as_tokens(x, x.ndim - 1, kernels), kernels == "interpret"
     residual = None if residual is None else residual.reshape(count, -1)
     y = hopper.linear(
-        rows, projection, norm, residual, count=count, gated=gated, dtype=dtype, skip=skip, interpret=interpret
+        rows,
+        projection,
+        norm,
+        residual,
+        count=count,
+        gated=gated,
+        dtype=dtype,
+        skip=skip,
+        is_invariant=kernels != "pallas",
+        interpret=interpret,
     )
     return y.reshape(*x.shape[:-1], -1)
 
 
 def uses_kernel(tokens: int, projection: Projection, kernels: Kernels) -> bool:
-    """Whether a kernel computes this projection."""
-    is_fp8 = projection.scale is not None
-    return wants_kernels(tokens, kernels) and not why_unsupported(projection.weight.shape, is_fp8=is_fp8)
+    """Whether one kernel computes this projection, with all that comes before and after it."""
+    return wants_kernels(tokens, kernels) and _fits(projection) and not _is_wide(tokens, projection, kernels)
+
+
+def _is_wide(tokens: int, projection: Projection, kernels: Kernels) -> bool:
+    return kernels == "pallas" and tokens in WIDE_TOKENS and projection.scale is not None and _fits(projection)
+
+
+def _fits(projection: Projection) -> bool:
+    return not why_unsupported(projection.weight.shape, None if projection.scale is None else projection.scale.shape)
 
 
 def wants_kernels(tokens: int, kernels: Kernels) -> bool:
     return tokens <= MAX_STREAMED_TOKENS if kernels == "pallas" else kernels != "xla"
 
 
-def why_unsupported(shape: tuple[int, ...], is_fp8: bool) -> str | None:
-    """Why the kernel cannot multiply by a weight of this shape, or None if it can."""
-    rows, columns = (64, 128) if is_fp8 else (32, 64)
+def why_unsupported(shape: tuple[int, ...], scale_shape: tuple[int, ...] | None) -> str | None:
+    """Why the kernel cannot multiply by a weight of this shape, or None if it can. Only FP8 has scales."""
+    rows, columns = BLOCK if scale_shape is None else FP8_BLOCK
     if shape[0] % rows or shape[1] % columns:
         return f"the projection kernel needs weights in whole blocks of {rows} x {columns}, not of shape {shape}"
+    if (block := scale_block(shape, scale_shape)) and (block[0] % rows or block[1] % columns):
+        return f"the projection kernel needs each scale to cover whole blocks of {rows} x {columns}, not {block}"
     return None
+
+
+def whole_blocks(weight: Float[Array, "outputs inputs"]) -> Float[Array, "padded inputs"]:
+    """Adds rows of zeros until the kernel can take the weight. That copies it, so this is only for a small one."""
+    return jnp.pad(weight, [(0, -len(weight) % BLOCK[0]), (0, 0)])
 
 
 def as_tokens(x: Array, token_axes: int, kernels: Kernels, padding: int = 0) -> Array:

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
 from jaxspec_kernels import mosaic
@@ -29,16 +30,21 @@ def linear(
     gated: bool,
     dtype: Any,
     skip: int,
+    is_invariant: bool,
     interpret: bool,
 ) -> Float[Array, "count outputs"]:
     """See `jaxspec_kernels.linear.linear`. The rows of `x` after the first `count` are padding and have no output."""
     runs = 2 if gated else 1  # A gated block needs matching rows of the gate and of the up projection.
     outputs = len(projection.weight) // runs - skip
-    widths = [n for n in range(16, 257, 8) if outputs % n == 0]
-    tiling = choose_tiling(len(x), runs * outputs, projection.weight, runs, widths, has_norm=norm is not None)
+    widths = [n for n in range(16, 257, 8) if outputs % n == skip % n == 0]
+    tiling = choose_tiling(
+        len(x), runs * outputs, projection, runs, widths, has_norm=norm is not None, is_invariant=is_invariant
+    )
 
     def project_block(x_ref: Ref, projection: Projection, norm: Any, residual_ref: Ref, out_ref: Ref) -> None:
-        tokens, first = block_tokens(tiling), lax.axis_index("features") * tiling.features
+        index = lax.axis_index("features") * tiling.groups + mosaic.group_index(tiling.groups)
+        # A group past the weight's end repeats its last rows.
+        tokens, first = block_tokens(tiling), jnp.minimum(index, outputs // tiling.features - 1) * tiling.features
 
         def before_loop() -> Array | None:
             mosaic.start_next_kernel(interpret)
@@ -50,6 +56,8 @@ def linear(
         y = y if residual_tile is None else y + residual_tile.astype(y.dtype)
         store_rows(out_ref, tokens, first, y, interpret)
 
-    grid = {"features": outputs // tiling.features, "tokens": len(x) // tiling.tokens}
+    grid = {"features": pl.cdiv(outputs, tiling.groups * tiling.features), "tokens": len(x) // tiling.tokens}
     out_type = jax.ShapeDtypeStruct((count, outputs), dtype)
-    return mosaic.kernel(project_block, "linear", grid, interpret, out_type=out_type)(x, projection, norm, residual)
+    return mosaic.kernel(project_block, "linear", grid, interpret, tiling.groups, out_type=out_type)(
+        x, projection, norm, residual
+    )

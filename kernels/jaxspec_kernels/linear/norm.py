@@ -12,6 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from jaxspec_kernels import mosaic
+from jaxspec_kernels.linear.operands import Norm
 from jaxspec_kernels.mosaic import ROWS, Ref
 
 # Each token has this many partial sums of squares, and input i is added to sum i % 64. The order of the additions
@@ -30,11 +31,13 @@ def zero_squares(tokens: int) -> Squares:
     return plgpu.layout_cast(jnp.zeros((tokens, PARTIAL_SUMS), jnp.float32), _DENSE_LAYOUT)
 
 
-def apply_gain(x_smem: Ref, gain_smem: Ref, squares: Squares) -> Squares:
+def apply_gain(x_smem: Ref, gain_smem: Ref, adds_one: bool, squares: Squares) -> Squares:
     """Multiplies a stage's tokens by the gain in place. Returns `squares` plus the squares of their earlier values."""
     x = plgpu.load(x_smem, layout=_DENSE_LAYOUT, optimized=False)
     gain = plgpu.load(gain_smem, layout=_DENSE_LAYOUT.reduce(0), optimized=False)
-    x_smem[...] = x * plgpu.layout_cast(lax.broadcast_in_dim(gain, x.shape, [1]), _DENSE_LAYOUT)
+    gain = 1 + gain.astype(jnp.float32) if adds_one else gain
+    gains = plgpu.layout_cast(lax.broadcast_in_dim(gain, x.shape, [1]), _DENSE_LAYOUT)
+    x_smem[...] = (x.astype(gains.dtype) * gains).astype(x.dtype)
     plgpu.commit_smem()  # This makes the write visible to wgmma.
     for first in range(0, x.shape[1], PARTIAL_SUMS):
         piece = x[:, first : first + PARTIAL_SUMS].astype(jnp.float32)
@@ -42,12 +45,20 @@ def apply_gain(x_smem: Ref, gain_smem: Ref, squares: Squares) -> Squares:
     return squares
 
 
-def divide_by_rms(total: Float[Array, "64 width"], squares: Squares, inputs: int, eps: float) -> Array:
+def load_gain(norm: Norm, first: int, columns: int) -> Float[Array, "64 columns"]:
+    """Some of the factors that a norm multiplies by, in float32, as every row of a matrix."""
+    gain = mosaic.load_vector(norm.gain.at[pl.ds(first, columns)]).astype(jnp.float32)
+    return 1 + gain if norm.adds_one else gain
+
+
+def divide_by_rms(total: Float[Array, "64 width"], squares: Squares, inputs: int, eps: float, groups: int) -> Array:
     """Divides each token's row of the product by the root mean square of that token's inputs."""
 
     def to_wgmma_layout(smem: Ref) -> Array:
         smem[: len(squares)] = squares
         return mosaic.load(smem)
 
-    sums = pl.run_scoped(to_wgmma_layout, mosaic.swizzled((ROWS, PARTIAL_SUMS), squares.dtype)).sum(axis=1)
+    sums = mosaic.with_scratch(to_wgmma_layout, groups, smem=mosaic.swizzled((ROWS, PARTIAL_SUMS), squares.dtype)).sum(
+        axis=1
+    )
     return total * mosaic.broadcast_columns(lax.rsqrt(sums / inputs + eps), total.shape[1])

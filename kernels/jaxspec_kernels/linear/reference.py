@@ -8,7 +8,9 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxspec_kernels.linear.operands import Norm, Projection
+from jaxspec_kernels.linear.operands import FP8, Norm, Projection
+
+MANY_ROWS = 256  # From here on, the plain form of a matmul is the faster one on a CPU too.
 
 
 def linear(
@@ -21,18 +23,51 @@ def linear(
     dtype: DTypeLike,
     skip: int,
 ) -> Array:
-    weight, scale, bias = projection
+    weight, scale, _ = projection
     x = x if norm is None else norm(x)
     if scale is not None:
         # Without the barrier, XLA widens the FP8 weights of all layers before it uses the first, which wastes memory.
         x, weight = lax.optimization_barrier((x, weight))
-    y = matmul(x, weight.astype(x.dtype), dtype)
-    y = y if scale is None else (y * scale).astype(dtype)
+    if scale is not None and scale.ndim == 2:  # A scale that varies along the inputs cannot wait until after the sum.
+        weight = dequantize(weight, scale)
+    return finish(matmul(x, weight.astype(x.dtype), dtype), projection, residual, gated=gated, dtype=dtype, skip=skip)
+
+
+def finish(
+    y: Array, projection: Projection, residual: Array | None, *, gated: bool, dtype: DTypeLike, skip: int
+) -> Array:
+    """Everything that follows the matrix product, which has already applied a grid of scales."""
+    _, scale, bias = projection
+    y = (y if scale is None or scale.ndim == 2 else y * scale).astype(dtype)
     y = y if bias is None else y + bias
     if gated:
         gate, up = jnp.split(y, 2, axis=-1)
         y = jax.nn.silu(gate) * up
     return y[..., skip:] if residual is None else residual + y[..., skip:]
+
+
+def fp8_matmul(
+    x: Float[Array, "*tokens inputs"], weight: Float[Array, "outputs inputs"], dtype: DTypeLike
+) -> Float[Array, "*tokens outputs"]:
+    """Rounds each token to FP8 with a scale of its own, so that the other tokens do not affect it."""
+    rounded, scale = quantize(x.reshape(-1, x.shape[-1]))
+    rounded, weight = lax.optimization_barrier((rounded, weight))  # for the same reason as in `linear`
+    return (matmul(rounded, weight, dtype) * scale[:, None]).reshape(*x.shape[:-1], -1)
+
+
+@jax.jit
+def quantize(matrix: Float[Array, "rows columns"]) -> tuple[Float[Array, "rows columns"], Float[Array, "rows"]]:
+    """Scales each row to fill the range of FP8."""
+    largest = jnp.abs(matrix).max(axis=1).astype(jnp.float32)
+    scale = jnp.where(largest > 0, largest / float(jnp.finfo(FP8).max), 1)
+    return (matrix / scale[:, None]).astype(FP8), scale
+
+
+def dequantize(weight: Float[Array, "outputs inputs"], scale: Array) -> Float[Array, "outputs inputs"]:
+    """The float32 matrix that an FP8 weight and its scales stand for."""
+    grid = scale.reshape(len(scale), 1, -1, 1)
+    blocks = weight.reshape(len(grid), len(weight) // len(grid), grid.shape[2], -1)
+    return (blocks.astype(jnp.float32) * grid).reshape(weight.shape)
 
 
 def matmul(
@@ -43,7 +78,7 @@ def matmul(
     y = lax.platform_dependent(
         rows,
         weight,
-        cpu=functools.partial(_weight_first_matmul, dtype=dtype),
+        cpu=functools.partial(_weight_first_matmul if len(rows) < MANY_ROWS else _plain_matmul, dtype=dtype),
         default=functools.partial(_plain_matmul, dtype=dtype),
     )
     return y.reshape(*x.shape[:-1], -1)

@@ -11,7 +11,7 @@ as needed. So even a small weight gives every multiprocessor a block, without di
 output is summed in the order of its inputs under every tiling, so a token's result does not depend on the batch.
 
 An FP8 weight must be the left operand instead (see `fp8.py`), so it has to fill 64 rows. To let a block take only 32
-features, the input axis can be cut into two *parts*. Their slices are stacked into the 64 rows and summed separately.
+features, or 16, the input axis can be cut into *parts*. Their slices are stacked into 64 rows and summed separately.
 """
 
 import functools
@@ -26,7 +26,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 from jaxspec_kernels import mosaic
-from jaxspec_kernels.linear.fp8 import INPUTS_PER_WIDENING, to_token_rows
+from jaxspec_kernels.linear.fp8 import INPUTS_PER_WIDENING, spread_over_rows, to_token_rows
 from jaxspec_kernels.linear.norm import apply_gain, divide_by_rms, zero_squares
 from jaxspec_kernels.linear.operands import Norm, Projection
 from jaxspec_kernels.linear.tiling import Tiling
@@ -62,12 +62,13 @@ def multiply(
     `prefetch` is called once the previous kernel has finished, just before the loop. It should load what the caller
     needs after the loop, so that the time for those loads overlaps the loop.
     """
-    tokens, features, stage_inputs, stages, parts = tiling
+    tokens, features, stage_inputs, stages, parts, groups = tiling
     steps = x_ref.shape[1] // (parts * stage_inputs)  # The number of iterations of the loop.
     width, is_fp8 = len(run_starts) * features, projection.scale is not None
     token_rows, weight_rows = parts * tokens, parts * width  # These are the rows in one stage.
     rows_read = token_rows if is_fp8 else ROWS
     weight_ref: Ref = projection.weight
+    group = mosaic.group_index(groups)
     runs = [pl.ds(first, features) for first in run_starts]
     own_tokens = pl.ds(lax.axis_index("tokens") * tokens, tokens)
     has_all_tokens = x_ref.shape[0] == tokens  # If so, no other block needs these weights in L2.
@@ -79,6 +80,15 @@ def multiply(
         """The slice of the inputs that an iteration covers in each part."""
         return [pl.ds((part * steps + step) * stage_inputs, stage_inputs) for part in range(parts)]
 
+    def grid_scales(step: Array, first: int) -> Array | None:
+        """The scale of each weight row of an iteration, at its input `first`. Scales by row wait for the loop's end."""
+        if projection.scale is None or projection.scale_block is None:
+            return None
+        rows, columns = projection.scale_block
+        corners = itertools.product((inputs.start + first for inputs in inputs_of(step)), run_starts)
+        scales = [projection.scale[lax.div(row, rows), lax.div(column, columns)] for column, row in corners]
+        return spread_over_rows(scales, features)
+
     def pipeline(tiles: Ref, ready: Ref, gain_smem: Ref = None, gain_ready: Ref = None, fp8_smem: Ref = None) -> Any:
         def weight_tile(stage: Any) -> Ref:
             return fp8_smem.at[stage] if is_fp8 else tiles.at[pl.ds(stages * tokens + stage * width, width)]
@@ -87,29 +97,32 @@ def multiply(
             stage = lax.rem(step, stages)
             for i, (inputs, run) in enumerate(itertools.product(inputs_of(step), runs)):
                 destination = weight_tile(stage).at[pl.ds(i * features, features)]
-                copy_weights(weight_ref.at[run, inputs], destination, ready.at[stage])
+                copy_weights(weight_ref.at[run, inputs], destination, ready.at[group, stage])
 
         def fetch_tokens(step: Any) -> None:
             stage = lax.rem(step, stages)
             for i, inputs in enumerate(inputs_of(step)):
                 destination = tiles.at[pl.ds(stage * token_rows + i * tokens, tokens)]
-                plgpu.copy_gmem_to_smem(x_ref.at[own_tokens, inputs], destination, ready.at[stage])
+                plgpu.copy_gmem_to_smem(x_ref.at[own_tokens, inputs], destination, ready.at[group, stage])
 
-        def products(stage: Array) -> Iterator[mosaic.Product]:
+        def products(stage: Array, scales: dict[int, Array | None]) -> Iterator[mosaic.Product]:
             x, w = tiles.at[pl.ds(stage * token_rows, rows_read)], weight_tile(stage)
             if is_fp8:
-                for first in range(0, stage_inputs, INPUTS_PER_WIDENING):
+                for first, row_scales in scales.items():
                     inputs = pl.ds(first, INPUTS_PER_WIDENING)
-                    yield widen(w.at[:, inputs], interpret), x.at[:, inputs].transpose((1, 0))
+                    yield widen(w.at[:, inputs], row_scales, interpret), x.at[:, inputs].transpose((1, 0))
             else:
                 yield x, w.transpose((1, 0))
 
         def accumulate(step: Array, sums: tuple[Array, Any]) -> tuple[Array, Any]:
             (total, squares), stage = sums, lax.rem(step, stages)
-            plgpu.barrier_wait(ready.at[stage])
+            # The scales are loaded before the wait, so that they arrive together with the stage.
+            scales = {first: grid_scales(step, first) for first in range(0, stage_inputs, INPUTS_PER_WIDENING)}
+            plgpu.barrier_wait(ready.at[group, stage])
             if norm is not None:
-                squares = apply_gain(tiles.at[pl.ds(stage * tokens, tokens)], gain_smem.at[*inputs_of(step)], squares)
-            total = mosaic.add_products(total, products(stage), interpret)
+                x_smem = tiles.at[pl.ds(stage * tokens, tokens)]
+                squares = apply_gain(x_smem, gain_smem.at[*inputs_of(step)], norm.adds_one, squares)
+            total = mosaic.add_products(total, products(stage, scales), interpret)
 
             @pl.when(step + stages < steps)
             def refill_stage() -> None:
@@ -120,7 +133,8 @@ def multiply(
 
         def fetch_first_weights() -> None:
             if norm is not None:
-                plgpu.copy_gmem_to_smem(norm.gain, gain_smem, gain_ready, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
+                in_bounds = plgpu.OOBFillMode.PROMISE_IN_BOUNDS
+                plgpu.copy_gmem_to_smem(norm.gain, gain_smem, gain_ready.at[group], oob_mode=in_bounds)
             pl.loop(0, stages)(fetch_weights)
 
         def fetch_first_tokens() -> None:
@@ -133,7 +147,7 @@ def multiply(
         mosaic.await_inputs(interpret)
         prefetched = prefetch()
         if norm is not None:
-            plgpu.barrier_wait(gain_ready)
+            plgpu.barrier_wait(gain_ready.at[group])
         zero_total = mosaic.zeros(token_rows, weight_rows) if is_fp8 else mosaic.zeros(width)
         return lax.fori_loop(0, steps, accumulate, (zero_total, norm and zero_squares(tokens))), prefetched
 
@@ -142,21 +156,24 @@ def multiply(
     tile_rows = stages * token_rows + (0 if is_fp8 else max(width * stages, ROWS - tokens))
     scratch = {
         "tiles": mosaic.swizzled((tile_rows, stage_inputs), x_ref.dtype),
-        "ready": plgpu.Barrier(num_arrivals=parts * (len(runs) + 1), num_barriers=stages),
+        "ready": plgpu.Barrier(num_arrivals=parts * (len(runs) + 1), num_barriers=(groups, stages)),
     }
     if norm is not None:
-        scratch |= {"gain_smem": plgpu.SMEM(norm.gain.shape, norm.gain.dtype), "gain_ready": plgpu.Barrier()}
+        scratch |= {
+            "gain_smem": plgpu.SMEM(norm.gain.shape, norm.gain.dtype),
+            "gain_ready": plgpu.Barrier(num_barriers=groups),
+        }
     if is_fp8:
         scratch |= {"fp8_smem": mosaic.swizzled((stages, weight_rows, stage_inputs), projection.weight.dtype)}
-    (total, squares), prefetched = pl.run_scoped(pipeline, **scratch)
+    (total, squares), prefetched = mosaic.with_scratch(pipeline, groups, **scratch)
     if is_fp8:
-        total = to_token_rows(total, parts, interpret)
+        total = to_token_rows(total, parts, groups, interpret)
     if norm is not None:
-        total = divide_by_rms(total, squares, x_ref.shape[1], norm.eps)
+        total = divide_by_rms(total, squares, x_ref.shape[1], norm.eps, groups)
 
     def run_output(i: int) -> Array:
         y = total[:, i * features : (i + 1) * features]
-        if projection.scale is not None:
+        if projection.scale is not None and projection.scale_block is None:
             y *= mosaic.load_vector(projection.scale.at[runs[i]])
         if projection.bias is not None:
             y += mosaic.load_vector(projection.bias.at[runs[i]]).astype(y.dtype)

@@ -1,14 +1,13 @@
 """Chooses how a projection is divided into blocks and stages. `stream.py` defines runs and parts.
 
-The choice depends on the number of tokens, but only in ways that change the speed and never the result.
+The choice depends on the number of tokens. If `is_invariant`, that changes only the speed and never the result.
 """
 
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxtyping import Array
-
+from jaxspec_kernels.linear.operands import Projection
 from jaxspec_kernels.mosaic import ROWS
 
 MULTIPROCESSORS = 132
@@ -35,29 +34,48 @@ class Tiling(NamedTuple):
     features: int  # The number of weight rows in each of a block's runs.
     stage_inputs: int  # The number of inputs from each part that one stage holds.
     stages: int
-    parts: int  # The number of parts of the input axis. It affects rounding, so it must not depend on the batch.
+    parts: int  # The number of parts of the input axis. It affects rounding.
+    groups: int  # Each group of a block has its own features and stages, as if it were a block by itself.
 
 
 def choose_tiling(
-    tokens: int, outputs: int, weight: Array, runs: int, widths: Sequence[int], *, has_norm: bool
+    tokens: int,
+    outputs: int,
+    projection: Projection,
+    runs: int,
+    widths: Sequence[int],
+    *,
+    has_norm: bool,
+    is_invariant: bool,
 ) -> Tiling:
-    """Chooses the tiling for `outputs` rows of `weight`, of which each block takes `runs` runs.
+    """Chooses the tiling for `outputs` rows of the weight, of which each block takes `runs` runs.
 
     `widths` are the run lengths that the caller allows. The one chosen gives the busiest multiprocessor the fewest rows
     of weights and tokens to multiply. Stages are then made as large as possible, provided that three fit in shared
     memory and the loop has `MIN_STEPS` iterations.
     """
+    weight = projection.weight
     inputs, is_fp8 = weight.shape[1], weight.dtype.itemsize == 1
     block_tokens = max(size for size in range(8, 65, 8) if tokens % size == 0)
     parts = 2 if is_fp8 and not has_norm and inputs % 256 == 0 else 1
+    # A multiprocessor widens FP8 only twice as fast as its share of the memory's bandwidth delivers it. So when a few
+    # get one block more than the rest, they finish much later. Smaller blocks or groups divide the work more evenly.
+    is_limited_by_widening = is_fp8 and tokens <= FEW_TOKENS
+    can_use_four_parts = not is_invariant and parts == 2 and runs == 1 and inputs % 1024 == 0 and 16 in widths
+    if is_limited_by_widening and can_use_four_parts and 1 < outputs / 32 / MULTIPROCESSORS <= 1.5:
+        return Tiling(tokens, features=16, stage_inputs=256, stages=min(2, inputs // 1024), parts=4, groups=1)
     widths = [n for n in widths if (parts * runs * n in FP8_WIDTHS if is_fp8 else runs * n <= MAX_WIDTH)]
+    if projection.scale_block is not None:  # A run must lie within one row of a grid of scales.
+        widths = [n for n in widths if projection.scale_block[0] % n == 0]
 
     def num_blocks(features: int) -> int:
         return tokens // block_tokens * outputs // (runs * features)
 
     features = min(widths, key=lambda n: math.ceil(num_blocks(n) / MULTIPROCESSORS) * (runs * n + ROWS))
     # Two FP8 blocks can share a multiprocessor, because one widens its weights while the other multiplies.
-    resident_blocks = 2 if is_fp8 and num_blocks(features) > MULTIPROCESSORS else 1
+    rounds = num_blocks(features) / MULTIPROCESSORS
+    groups = 3 if not is_invariant and is_limited_by_widening and 2 < rounds <= 2.25 else 1
+    resident_blocks = max(groups, 2 if is_fp8 and rounds > 1 else 1)
     budget = ALL_SHARED_BYTES // resident_blocks - has_norm * 2 * inputs  # The norm's gain is in shared memory too.
     if block_tokens <= FEW_TOKENS:
         is_short = 2 * runs * features * inputs <= MAX_SHORT_BLOCK_BYTES
@@ -70,4 +88,4 @@ def choose_tiling(
     sizes = [n for n in (fp8_sizes if is_fp8 else (512, 256, 128, 64)) if inputs % (parts * n) == 0]
     stage_inputs = next((n for n in sizes if stages_that_fit(n) >= 3 and n * MIN_STEPS <= inputs), sizes[-1])
     stages = min(inputs // parts // stage_inputs, MAX_STAGES, max(2, stages_that_fit(stage_inputs)))
-    return Tiling(block_tokens, features, stage_inputs, stages, parts)
+    return Tiling(block_tokens, features, stage_inputs, stages, parts, groups)

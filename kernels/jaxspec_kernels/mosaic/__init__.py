@@ -6,7 +6,8 @@ Pallas's CPU interpreter lacks, which is why many functions take `interpret`.
 The kernels use these terms:
 
 - A *multiprocessor* is one of the GPU's cores. An H100 or H200 has 132.
-- A *block* is one instance of a kernel's body. It runs on one multiprocessor, as 128 threads in four *warps* of 32.
+- A *block* is one instance of a kernel's body. It runs on one multiprocessor, usually as a single group.
+- A *group* is 128 threads, in four *warps* of 32.
 - *Global memory* (`gmem`) holds ordinary JAX arrays. All multiprocessors read it through the *L2* cache.
 - *Shared memory* (`smem`) is a multiprocessor's fast scratch space. Its blocks divide 227 KiB between them.
 - Arrays inside a kernel live in *registers*. An array's *layout* says which thread holds which element.
@@ -61,8 +62,11 @@ def lowered_once(function: Callable) -> Callable:
     return call
 
 
-def kernel(body: Callable[..., None], name: str, grid: dict[str, int], interpret: bool, **options: Any) -> Any:
-    """Makes a kernel that runs `body` once for each block. `grid` maps each axis's name to its number of blocks."""
+def kernel(
+    body: Callable[..., None], name: str, grid: dict[str, int], interpret: bool, groups: int = 1, **options: Any
+) -> Any:
+    """Makes a kernel that runs `body` once for each group. `grid` maps each axis's name to its number of blocks."""
+    options |= {"num_threads": groups, "thread_name": "group"} if groups > 1 else {}
     return plgpu.kernel(
         body,
         kernel_name=name,
@@ -73,6 +77,23 @@ def kernel(body: Callable[..., None], name: str, grid: dict[str, int], interpret
         interpret=plgpu.InterpretGPUParams() if interpret else None,
         **options,
     )
+
+
+def group_index(groups: int) -> Any:
+    return lax.axis_index("group") if groups > 1 else 0
+
+
+def with_scratch(body: Callable, groups: int, **scratch: Any) -> Any:
+    """Calls `body` with shared memory and barriers. Each group gets its own memory, and all get the same barriers."""
+    if groups == 1:
+        return pl.run_scoped(body, **scratch)
+    memories = {name: spec for name, spec in scratch.items() if not isinstance(spec, plgpu.Barrier)}
+    stacked = {name: plgpu.SMEM((groups, *x.shape), x.dtype, transforms=x.transforms) for name, x in memories.items()}
+
+    def with_own_memory(**refs: Ref) -> Any:
+        return body(**refs | {name: refs[name].at[group_index(groups)] for name in memories})
+
+    return pl.run_scoped(with_own_memory, collective_axes="group", **scratch | stacked)
 
 
 def await_inputs(interpret: bool) -> None:
@@ -126,10 +147,11 @@ def add_products(total: Array, products: Iterable[Product], interpret: bool) -> 
     return pl.run_state(multiply)(plgpu.ACC.init(total))
 
 
-def swizzled(shape: tuple[int, ...], dtype: Any) -> Any:
+def swizzled(shape: tuple[int, ...], dtype: Any, slice_columns: int | None = None) -> Any:
     """Describes a buffer in shared memory with the tiling and swizzle that wgmma needs of its operands."""
-    tiling = (8, 128 // jnp.dtype(dtype).itemsize)
-    transforms = plgpu.TilingTransform(tiling), plgpu.SwizzleTransform(128)  # type: ignore[abstract]
+    item_bytes = jnp.dtype(dtype).itemsize
+    swizzle = min(128, (slice_columns or shape[-1]) * item_bytes)
+    transforms = plgpu.TilingTransform((8, swizzle // item_bytes)), plgpu.SwizzleTransform(swizzle)  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
 
 
@@ -147,9 +169,21 @@ def broadcast_columns(per_row: Array, columns: int) -> Array:
     return lax.broadcast_in_dim(per_row, (ROWS, columns), [0])
 
 
+def select(condition: Array, a: Array, b: Array) -> Array:
+    """Chooses one of two arrays by a scalar condition."""
+    return jnp.where(jnp.broadcast_to(condition, a.shape), a, b)
+
+
 def load(ref: Ref) -> Array:
     """Loads a matrix into registers, even from memory whose layout does not allow the fastest kind of load."""
     return plgpu.load(ref, layout=plgpu.Layout.WGMMA, optimized=False)
+
+
+def store_transposed(ref: Ref, matrix: Array, interpret: bool) -> None:
+    if interpret:
+        ref[...] = matrix.astype(ref.dtype).T
+    else:
+        ref.transpose((1, 0))[...] = plgpu.layout_cast(matrix.astype(ref.dtype), plgpu.Layout.WGMMA_TRANSPOSED)
 
 
 def load_vector(ref: Ref) -> Array:

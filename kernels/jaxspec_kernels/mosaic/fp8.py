@@ -3,6 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
@@ -18,14 +19,18 @@ WIDEN_PAIR_PTX = "cvt.u32.u16 $0, $1; prmt.b32 $0, $0, 0, 0x9180; shl.b32 $0, $0
 EXPONENT_BIAS_DIFFERENCE = 127 - 7
 
 
-def widen(fp8_smem: Ref, interpret: bool) -> Array:
-    """Loads a matrix of FP8 weights as bfloat16.
+def widen(fp8_smem: Ref, row_scales: Array | None, interpret: bool) -> Array:
+    """Loads a matrix of FP8 weights as bfloat16, and multiplies each row by its scale, which must be under 256.
 
     It shifts and masks the bits, because Hopper's conversion takes three steps and is slower than reading the weights.
     """
-    if interpret:
-        return fp8_smem[...].astype(jnp.bfloat16)
     layout = plgpu.Layout.WGMMA
+    factor: Any = 1.0 if interpret else 2.0**EXPONENT_BIAS_DIFFERENCE
+    if row_scales is not None:  # The moved bits need a multiplication anyway, so the scale costs nothing.
+        factors = (row_scales * factor).astype(jnp.bfloat16)
+        factor = plgpu.layout_cast(lax.broadcast_in_dim(factors, fp8_smem.shape, [0]), layout)
+    if interpret:
+        return fp8_smem[...].astype(jnp.bfloat16) * factor
 
     @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(fp8_smem.shape, jnp.bfloat16, layout))
     def move_bits(_: Any, fp8: Any) -> Any:
@@ -33,7 +38,7 @@ def widen(fp8_smem: Ref, interpret: bool) -> Array:
         registers.flat = [_widen_pair(register) for register in fp8.registers.flat]
         return mgpu.FragmentedArray(_registers=registers, _layout=fp8.layout, _is_signed=None)
 
-    return move_bits(load(fp8_smem)) * 2.0**EXPONENT_BIAS_DIFFERENCE
+    return move_bits(load(fp8_smem)) * factor
 
 
 def _widen_pair(pair: Any) -> Any:

@@ -9,17 +9,20 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jaxtyping import Array
 
 from jaxspec_kernels import mosaic
 from jaxspec_kernels.attention import KVPages
+from jaxspec_kernels.attention.pages import saturate
 from jaxspec_kernels.linear import Norm, Projection
+from jaxspec_kernels.linear.norm import load_gain
 from jaxspec_kernels.linear.stream import block_tokens, multiply
 from jaxspec_kernels.linear.tiling import choose_tiling
 from jaxspec_kernels.mosaic import MIN_COLUMNS, Ref
 from jaxspec_kernels.mosaic.rows import load_rows, store_rows
 from jaxspec_kernels.qkv.reference import Rotation
+
+MAX_HEAD_DIM = 128  # A block may have to hold a whole head. `heads.py` serves larger ones.
 
 
 @mosaic.lowered_once
@@ -38,7 +41,7 @@ def project_and_write(
     half, heads = dim // 2, len(projection.weight) // dim - 2 * kv_heads
     # A head norm sums over the whole head, so one block must then hold all of it.
     widths = [half] if head_norms else [16, 32, half]
-    tiling = choose_tiling(len(x), len(projection.weight), projection.weight, 2, widths, has_norm=True)
+    tiling = choose_tiling(len(x), len(projection.weight), projection, 2, widths, has_norm=True, is_invariant=True)
     run = tiling.features
     pool = jax.new_ref(pages.reshape(-1, dim))  # The kernel writes in place. Each row is one key or one value.
 
@@ -61,7 +64,8 @@ def project_and_write(
 
         def store(ref: Ref, rows: Array) -> None:
             for side in range(2):
-                store_rows(ref, rows, side * half + first, _select(is_value, plain[side], rotated[side]), interpret)
+                result = mosaic.select(is_value, plain[side], rotated[side])
+                store_rows(ref, rows, side * half + first, saturate(result, ref.dtype), interpret)
 
         # A page holds two planes of `page_size` rows for each KV head: its keys, then its values.
         plane = jnp.where(is_value, 2 * (head - heads - kv_heads) + 1, 2 * (head - heads))
@@ -82,12 +86,6 @@ def _apply_head_norm(halves: list[Array], norms: tuple[Norm, Norm], is_query: Ar
     factor = mosaic.broadcast_columns(lax.rsqrt((a * a + b * b).sum(axis=1) / (2 * half) + norms[0].eps), half)
 
     def gain(side: int) -> Array:
-        gains = (mosaic.load_vector(norm.gain.at[pl.ds(side * half, half)]) for norm in norms)
-        return _select(is_query, *gains).astype(a.dtype)
+        return mosaic.select(is_query, *(load_gain(norm, side * half, half) for norm in norms))
 
     return [a * factor * gain(0), b * factor * gain(1)]
-
-
-def _select(condition: Array, a: Array, b: Array) -> Array:
-    """Chooses one of two matrices by a scalar condition."""
-    return jnp.where(jnp.broadcast_to(condition, a.shape), a, b)

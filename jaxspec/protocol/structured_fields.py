@@ -1,43 +1,22 @@
-"""Translates the fields with which a row asks for structured output into one `StructuredOutputsParams`."""
+"""Translates the fields with which a request asks for structured output into one `StructuredOutputsParams`."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from jaxspec import checks
-from jaxspec.batch.fields import GUIDED_FIELDS, STRUCTURE_FIELDS
-from jaxspec.replies.tools import ToolUse
+from jaxspec.protocol.fields import GUIDED_FIELDS, STRUCTURE_FIELDS, is_blank
 from jaxspec.structured_outputs import StructuredOutputsParams, read_structured_outputs, schema_text
-
-_SCHEMA_PATHS = [("guided_json",), ("structured_outputs", "json"), ("response_format", "json_schema", "schema")]
 
 
 def with_structured_outputs(options: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the options with `structured_outputs` in place of every field of that meaning."""
     others = {name: value for name, value in options.items() if name not in STRUCTURE_FIELDS}
-    given = {name: _read(name, options[name]) for name in STRUCTURE_FIELDS if not _is_blank(name, options.get(name))}
+    given = {name: _read(name, options[name]) for name in STRUCTURE_FIELDS if not is_blank(name, options.get(name))}
     restricting = {name: params for name, params in given.items() if params is not None}
     if len(restricting) > 1:
         raise ValueError(f"{' and '.join(restricting)} exclude each other")
-    # A row that asks for plain text sets None, which overrides the command's schema.
+    # A request that asks for plain text sets None, which overrides the command's schema.
     return others | {"structured_outputs": next(iter(restricting.values()), None)} if given else others
-
-
-def check_schemas_are_text(options: Mapping[str, Any], tool_use: ToolUse | None) -> None:
-    """For a row from Parquet or Ray, whose objects have the keys of all rows in the column, in one order."""
-    for path in _SCHEMA_PATHS:
-        value: Any = options
-        for name in path:
-            value = value.get(name) if isinstance(value, Mapping) else None
-        if isinstance(value, Mapping):
-            raise ValueError(f"{'.'.join(path)} must be JSON text here, because a column of objects changes a schema")
-    if tool_use is not None and tool_use.needs_grammar:
-        raise ValueError(
-            "tool calls cannot be enforced here, because a column of objects changes a schema; use JSON Lines"
-        )
-
-
-def _is_blank(name: str, value: Any) -> bool:
-    return value in (None, "", []) or (value == {} and name != "guided_json")  # An empty schema allows any JSON.
 
 
 def _read(name: str, value: Any) -> StructuredOutputsParams | None:
