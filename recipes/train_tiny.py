@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-PHASES = ("target", "draft", "eagle3", "dflash", "held_out")
+PHASES = ("target", "draft", "eagle3", "dflash", "held_out", "hybrid")
 
 
 def main() -> None:
@@ -13,7 +13,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("checkpoints/tiny"))
     parser.add_argument("--only", nargs="+", choices=PHASES, help="redo these phases, replacing what they wrote")
     parser.add_argument("--quick", action="store_true", help="a trial run that is small enough for a CPU")
-    parser.add_argument("--seconds", type=float, default=145, help="the time limit for all training")
+    parser.add_argument("--seconds", type=float, default=205, help="the time limit for all training")
     arguments = parser.parse_args()
     if not arguments.only and any((arguments.out / phase).exists() for phase in PHASES):
         parser.error(f"{arguments.out} already holds models; name another folder, or redo some with --only")

@@ -26,7 +26,7 @@ def final_states(config: Llama, weights: Weights, tokens: Tokens, positions: Tok
     x, rotation = embed(weights, tokens).astype(weights["norm.weight"].dtype), config.rotation(positions)
     for index in range(config.num_layers):
         layer = DecoderLayer(weights, f"layers.{index}", config, "xla")
-        x = layer.project_out_and_mlp(x, attend(index, *layer.attention.project_in(x, rotation)))
+        x = layer.attending(x, rotation, functools.partial(attend, index))
     return rms_norm(weights, "norm", config.rms_norm_eps)(x)
 
 

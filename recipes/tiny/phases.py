@@ -22,7 +22,7 @@ from jaxspec.training.examples import Answer, Examples, pack, random_anchors
 from jaxspec.training.optimizer import TrainState, initial_weights, learning_rate
 from jaxspec.training.run_folder import write_held_out
 from jaxspec.training.trainer import replay_rounds
-from tiny import corpus
+from tiny import corpus, hybrid
 from tiny.clock import Clock
 from tiny.programs import compile_ahead, num_anchors
 from tiny.recipe import (
@@ -63,6 +63,8 @@ class FamilyTrainer:
         for phase in self.phases:
             if phase == "held_out":
                 self.predict_held_out()
+            elif phase == "hybrid":
+                self.train_hybrid()
             elif phase in DRAFT_NETS:
                 self.train_draft_net(phase)
             else:
@@ -71,15 +73,14 @@ class FamilyTrainer:
         self.clock.log(f"done: {size / 1e6:.1f} MB")
 
     def train_model(self, name: str) -> None:
-        program, (rows, width) = self.programs[name].result(), self.recipe.model_batch
+        weights = self._train_on_source(name, initial_weights(self.recipe.config(name), 0), *self.recipe.model_batch)
+        self._save(name, {key: weight.astype(jnp.bfloat16) for key, weight in weights.items()})
 
-        def step(state: TrainState, rate: np.float32, tokens: np.ndarray = self.tokens) -> tuple[TrainState, Any]:
-            return program(state, corpus.random_windows(tokens, rows, width + 1, self.rng), rate)
-
-        state = self._train(name, TrainState.start(initial_weights(self.recipe.config(name), seed=0)), step)
-        self._save(name, {key: np.asarray(weight).astype(jnp.bfloat16) for key, weight in state.weights.items()})
-        loss = np.mean([float(step(state, np.float32(0), self.held_out)[1]) for _ in range(16)])
-        self.clock.log(f"{name}: saved; held-out loss {loss:.3f}")
+    def train_hybrid(self) -> None:
+        config = self.recipe.hybrid
+        joint = self._train_on_source("hybrid", hybrid.joint_initial_weights(config), *self.recipe.hybrid_batch)
+        target, head = hybrid.split_weights(config, joint)
+        self._save("hybrid", target, mtp_head=(hybrid.head_of(config), head))
 
     def train_draft_net(self, name: str) -> None:
         config, target, texts = self.recipe.draft_net(name), self._load("target", jnp.bfloat16), self.texts
@@ -147,6 +148,17 @@ class FamilyTrainer:
             )
         write_held_out(self.out / "held_out.json", [answers[index] for index in kept], predictions)
 
+    def _train_on_source(self, name: str, weights: dict[str, np.ndarray], rows: int, width: int) -> dict[str, Any]:
+        program = self.programs[name].result()
+
+        def step(state: TrainState, rate: np.float32, tokens: np.ndarray = self.tokens) -> tuple[TrainState, Any]:
+            return program(state, corpus.random_windows(tokens, rows, width + 1, self.rng), rate)
+
+        state = self._train(name, TrainState.start(weights), step)
+        loss = np.mean([float(step(state, np.float32(0), self.held_out)[1]) for _ in range(16)])
+        self.clock.log(f"{name}: held-out loss {loss:.3f}")
+        return jax.device_get(state.weights)
+
     def _train(self, name: str, state: TrainState, step: Callable[..., tuple[TrainState, Any]]) -> TrainState:
         losses: list[Any] = []
         reports = 0
@@ -171,13 +183,13 @@ class FamilyTrainer:
     def _load(self, name: str, dtype: DTypeLike) -> Weights:
         return load_native_weights(self.out / name, self.recipe.config(name), dtype)
 
-    def _save(self, name: str, weights: dict[str, Any]) -> None:
+    def _save(self, name: str, weights: dict[str, Any], **options: Any) -> None:
         shutil.rmtree(self.out / name, ignore_errors=True)
         with tempfile.TemporaryDirectory() as scratch:
             if name not in DRAFT_NETS:
                 corpus.write_tokenizer(Path(scratch), self.tokenizer)
             config, ends = self.recipe.config(name), frozenset({corpus.END_ID})
-            save_native(self.out / name, config, weights, end_token_ids=ends, tokenizer_folder=Path(scratch))
+            save_native(self.out / name, config, weights, end_token_ids=ends, tokenizer_folder=Path(scratch), **options)
 
 
 def _is_source(width: int) -> np.ndarray:

@@ -14,6 +14,7 @@ from jaxspec.specs.weights import shapes_of
 from jaxspec.training.examples import Examples
 from jaxspec.training.optimizer import TrainState
 from jaxspec.training.programs import count_matching_drafts, tapped_states, train_step
+from tiny.hybrid import hybrid_step, joint_initial_weights
 from tiny.language_model import generate_greedily, model_step
 from tiny.recipe import ANSWER_TOKENS, DRAFT_NETS, PROMPT_TOKENS, TRAINING_DEPTHS, Recipe
 
@@ -40,6 +41,10 @@ def _programs(recipe: Recipe, phase: str) -> Iterator[tuple[str, Any, tuple]]:
     if phase in ("target", "draft"):
         config, (rows, width) = recipe.config(phase), recipe.model_batch
         yield phase, model_step, (config, _state_shapes(config), _int32_shape(rows, width + 1), rate)
+        return
+    if phase == "hybrid":
+        state, (rows, width) = TrainState.start(joint_initial_weights(recipe.hybrid)), recipe.hybrid_batch
+        yield phase, hybrid_step, (recipe.hybrid, state, _int32_shape(rows, width + 1), rate)
         return
 
     # Held-out figures are in float32, so that the engine reproduces them on any device.
