@@ -40,7 +40,7 @@ def test_help_does_not_import_jax():
         (["generate", "hi", "--model", "./nowhere"], "no folder"),
         (["generate", "hi", "--temperature", "9"], "temperature"),
         (["generate", "hi", "--speculative-config", "{"], "not valid JSON"),
-        (["generate", "hi", "--speculative-config", '{"method": "mtp"}'], "mtp"),
+        (["generate", "hi", "--speculative-config", '{"method": "medusa"}'], "medusa"),
         (["generate", "hi", "--drafter", "none", "--num-speculative-tokens", "2"], "without a drafter"),
         (["generate", ""], "empty"),
         (["bench", "step", "--shape", "llama-9"], "llama-3.1-8b"),

@@ -10,6 +10,7 @@ from jaxspec.cli import bench
 from jaxspec.cli.batch import batch
 from jaxspec.cli.convert import convert
 from jaxspec.cli.generate import generate
+from jaxspec.cli.serve import serve
 from jaxspec.cli.train import train_drafter
 from jaxspec.text.terminal import printable
 
@@ -23,6 +24,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(generate)
+app.command()(serve)
 app.command()(batch)
 app.add_typer(bench.app, name="bench")
 app.command()(convert)
