@@ -85,3 +85,10 @@ def test_batch_file(run_example, monkeypatch):
         ("capital", "8"),
         ("story", "24"),
     ]
+
+
+@pytest.mark.tunix
+def test_grpo(run_example):
+    pytest.importorskip("tunix")
+    rewards = [float(line.split()[1].rstrip(",")) for line in run_example("grpo") if line.startswith("reward ")]
+    assert len(rewards) == 20 and max(rewards[:3]) < 0.1 and min(rewards[-3:]) > 0.5
