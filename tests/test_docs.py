@@ -10,18 +10,21 @@ import sys
 
 import pytest
 import typer
+from safetensors.numpy import load_file
 
 import jaxspec
 from jaxspec.cli import app
 from tests.batch.conftest import ROOT
 from tests.engine.harness import SIZES
+from tests.images.pictures import picture
 from tests.local_ray import local_ray
+from tests.server.harness import serving
 from tests.tiny import HEADS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
-# Installing and testing are what CI itself does. The scripts run for minutes.
-NOT_RUN = re.compile(r"-m venv|pip install|pytest|train_tiny\.py|batch_job\.py|fp8_perplexity\.py")
+# Installing and testing are what CI itself does. The scripts run for minutes, and a server until it is stopped.
+NOT_RUN = re.compile(r"jaxspec serve|-m venv|pip install|pytest|train_tiny\.py|batch_job\.py|fp8_perplexity\.py")
 SHELL = """
 jaxspec() {
     case $1 in
@@ -50,16 +53,18 @@ def ray():
 
 
 @pytest.fixture
-def examples(request, tiny_model, tmp_path, monkeypatch):
+def examples(request, tiny_model, tiny_vision_hybrid, tmp_path, monkeypatch):
     """Gives a page's examples at a small scale, and moves to a folder with the files that they read."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")  # a model without a stand-in fails, here and in commands
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     for name in ("prompts.jsonl", "in.jsonl"):
         (tmp_path / name).write_text("".join(json.dumps({"id": n, "prompt": f"Row {n}"}) + "\n" for n in range(10)))
+    picture(2, 3).save(tmp_path / "photo.png")
     outputs = (f"out{number}" for number in itertools.count())
     stand_ins = {
         r"HuggingFaceTB/[\w.-]+|(?<!\$)\bMODEL\b": str(tiny_model),
+        r"Qwen/Qwen3\.\d-27B[\w-]*": str(tiny_vision_hybrid),
         r"yuhuili/EAGLE3[\w.-]+|\bHEAD\b": str(HEADS / "eagle3"),
         r"\bOUT\b": lambda _: next(outputs),
         r"\b(?=scripts/|benchmarks/|examples/|checkpoints/)": f"{ROOT}/",
@@ -85,8 +90,10 @@ def test_the_python_examples_run(page, examples, tiny_model, monkeypatch):
     monkeypatch.setattr(jaxspec, "LLM", small_llm)
     names = {"LLM": small_llm, "SamplingParams": jaxspec.SamplingParams, "target": tiny_model, "source": "x = 1"}
     names["llm"] = small_llm(tiny_model, speculative_config={"method": "ngram"})
-    for example in examples(page, "python"):
-        exec(example, names)
+    names["train"] = lambda rollouts: load_file(tiny_model / "model.safetensors")
+    with serving(names["llm"], model_names=[str(tiny_model)]) as served:
+        for example in examples(page, "python"):
+            exec(example.replace("http://127.0.0.1:8000", served.url), names)
 
 
 @pytest.mark.slow
