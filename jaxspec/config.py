@@ -13,7 +13,9 @@ from jaxspec import checks, vllm_options
 logger = logging.getLogger("jaxspec")
 
 MAX_DEPTH = 32
-METHODS = ("ngram", "draft_model", "eagle", "eagle3", "dflash", "dspark", "mtp")
+MIN_STORE_TOKENS, MAX_STORE_TOKENS = 1 << 10, 1 << 18
+METHODS = ("auto", "ngram", "draft_model", "eagle", "eagle3", "dflash", "dspark", "mtp")
+METHODS_WITHOUT_MODEL = ("auto", "ngram", "mtp")
 DEFAULT_MAX_IMAGES = 64
 MAX_IMAGE_PIXELS = 8192 * 8192
 DTYPES = {"auto": "auto", "float32": "float32", "float": "float32", "bfloat16": "bfloat16"}
@@ -27,6 +29,8 @@ class SpeculativeConfig:
     model: str | None = None
     revision: str | None = None
     num_speculative_tokens: int | None = None
+    num_learned_tokens: int | None = None
+    store_tokens: int | None = None
     prompt_lookup_min: int | None = None
     prompt_lookup_max: int | None = None
     rejection_sample_method: str = "coupled"
@@ -46,7 +50,7 @@ class SpeculativeConfig:
         options = checks.supported_options("speculative_config", options, names, vllm_options.SPECULATIVE)
         if str(options.get("method")).endswith("_mtp"):  # vLLM also takes the method with a family's name before it
             options["method"] = "mtp"
-        if options.get("model") in ("ngram", "[ngram]", "mtp"):
+        if options.get("model") in (*METHODS_WITHOUT_MODEL, "[ngram]"):
             options = options | {"model": None, "method": options.get("method") or options["model"].strip("[]")}
         elif options.get("model") is not None:
             options["model"] = _name_or_path("speculative_config's model", options["model"])
@@ -55,9 +59,10 @@ class SpeculativeConfig:
     def __post_init__(self) -> None:
         if self.method is not None:
             checks.choice("speculative_config's method", self.method, METHODS)
-        if self.method != "mtp" and (self.model is None) != (self.method == "ngram"):
+        if self.method not in ("mtp", "auto") and (self.model is None) != (self.method == "ngram"):
             raise ValueError(
-                "speculative_config needs either a drafter's 'model', or method 'ngram' and no model, or method 'mtp'"
+                "speculative_config needs either a drafter's 'model', or method 'ngram' and no model, or method "
+                "'auto' or 'mtp'"
             )
         if self.revision is not None:
             checks.text("speculative_config's revision", self.revision)
@@ -85,7 +90,15 @@ class SpeculativeConfig:
                 raise ValueError(f"{name} does not apply to method 'ngram'")
         if self.revision is not None and self.model is None:
             raise ValueError("speculative_config's revision needs its 'model'")
+        self._check_auto()
         self._check_synthetic()
+
+    @property
+    def of_learned(self) -> Self:
+        """With method 'auto', the options of its head or draft model alone."""
+        return dataclasses.replace(
+            self, method=None if self.model else "mtp", num_learned_tokens=None, store_tokens=None
+        )
 
     @property
     def lookup_range(self) -> tuple[int, int]:
@@ -103,6 +116,20 @@ class SpeculativeConfig:
         if (length := self.synthetic_acceptance_length) is not None:
             return rates_for_length(length)
         return tuple(map(float, () if self.synthetic_acceptance_rates is None else self.synthetic_acceptance_rates))
+
+    def _check_auto(self) -> None:
+        if self.num_learned_tokens is not None:
+            checks.integer("num_learned_tokens", self.num_learned_tokens, 1, MAX_DEPTH)
+        if self.store_tokens is not None and checks.integer("store_tokens", self.store_tokens, 0):
+            checks.integer("store_tokens, unless it is 0,", self.store_tokens, MIN_STORE_TOKENS, MAX_STORE_TOKENS)
+        for name in ("num_learned_tokens", "store_tokens"):
+            if getattr(self, name) and self.method != "auto":
+                raise ValueError(f"{name} applies only to method 'auto'")
+        if self.method == "auto" and self.rejection_sample_method == "standard":
+            raise ValueError(
+                "method 'auto' needs rejection_sample_method 'coupled', not 'standard', which is exact only if the "
+                "choice of a draft does not depend on the sampled token"
+            )
 
     def _check_synthetic(self) -> None:
         length, rates = self.synthetic_acceptance_length, self.synthetic_acceptance_rates

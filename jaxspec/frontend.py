@@ -218,17 +218,19 @@ class Frontend:
             tokens, images = self._images.place(tokens, sources, limit)
         self._warnings.check_seed(tokens, params)
         seed = self._seeds.getrandbits(128) if params.seed is None else params.seed
-        requests, speculative = [], self.config.speculative_config
+        requests, speculative, number = [], self.config.speculative_config, next(self._request_ids)
+        # With a store, requests may draft from each other anyway, so equal prompts count as samples of one.
+        group = hash(tuple(tokens)) if speculative and speculative.store_tokens else number
         for index in range(params.n):
             max_length = min(limit, len(tokens) + (params.max_tokens or limit))
             request = Request(list(tokens), params, max_length, _noise_key(seed, index), stop_ids, prediction)
             request.early_banned_ids, request.grammar, request.streams = early_banned_ids, reply.grammar, streams
-            request.images = images
+            request.images, request.sample_group = images, 1 + group % (2**31 - 1)
             request.synthetic_rates = speculative.synthetic_rates if speculative else ()
             request.wants_prompt_logprobs = index == 0 and params.prompt_logprobs is not None
             request.bad_words = bad_words
             requests.append(request)
-        return Generation(str(next(self._request_ids)), text, requests, tokenizer, reply.format)
+        return Generation(str(number), text, requests, tokenizer, reply.format)
 
     def _plan_reply(
         self, chat_prompt: str | None, tokens: list[int], params: SamplingParams, tool_use: ToolUse | None
@@ -306,8 +308,7 @@ class Frontend:
         ]
 
     def _encode_prediction(self, prediction: str | None) -> list[int]:
-        speculative = self.config.speculative_config
-        if prediction and (speculative is None or speculative.method != "ngram"):
+        if prediction and not self.engine.loop.policy.drafter.reads_predictions:
             self._warnings.warn_of_unused_prediction()
         elif prediction:
             enough = CHARACTERS_PER_TOKEN * self.engine.loop.limits.max_model_len

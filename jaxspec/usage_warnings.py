@@ -44,4 +44,4 @@ class UsageWarnings:
             )
 
     def warn_of_unused_prediction(self) -> None:
-        self._warn_once("a prediction speeds up only the 'ngram' drafter; it has no effect here")
+        self._warn_once("a prediction speeds up only the 'auto' and 'ngram' drafters; it has no effect here")

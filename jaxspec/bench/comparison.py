@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from jaxspec.bench.models import Row, folder_of
+from jaxspec.config import METHODS_WITHOUT_MODEL
 
 PROMPT_IDS = 30_000  # Prompts use only ids that every shape has.
 ENGINE_OPTIONS = {
@@ -45,7 +46,9 @@ class Contender:
         options: dict[str, Any] = dict(ENGINE_OPTIONS)
         if self.drafter != "none":
             source = (
-                {"method": self.drafter} if self.drafter in ("ngram", "mtp") else {"model": folder_of(self.drafter)}
+                {"method": self.drafter}
+                if self.drafter in METHODS_WITHOUT_MODEL
+                else {"model": folder_of(self.drafter)}
             )
             if self.package == "vllm" and self.drafter.startswith("eagle3"):  # vLLM does not read it from the config.
                 source["method"] = "eagle3"

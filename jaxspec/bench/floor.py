@@ -50,7 +50,8 @@ def floor_seconds(
     depth: int,
 ) -> float:
     """Returns the floor of a decoding step, which is the target's pass and the drafter's passes together."""
-    passes = [(Pass(config.target.weights(), config.target.caches(), depth + 1), weights.target)]
+    width = config.needs.token_budget(batch, depth) // batch
+    passes = [(Pass(config.target.weights(), config.target.caches(), width), weights.target)]
     passes += [] if config.drafter is None else [(each, weights.drafter) for each in config.drafter.passes(depth)]
     work = [_bytes_and_flops(each, arrays, dtype, batch, context) for each, arrays in passes]
     return rates.seconds_for(*map(sum, zip(*work, strict=True)))

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from jaxspec.bench.floor import DeviceRates
-from jaxspec.config import MAX_DEPTH
+from jaxspec.config import MAX_DEPTH, METHODS_WITHOUT_MODEL
 from jaxspec.engine.device.startup import start_jax
 from jaxspec.engine.loop import Loop
 from jaxspec.llm import LLM
@@ -82,6 +82,6 @@ def default_shape() -> str:
 def folder_of(name: str) -> str:
     """Returns the folder of a built-in shape. A hub id, a path or a method is returned unchanged."""
     shapes = {folder.name: str(folder) for folder in (Path(__file__).parent / "shapes").iterdir()}
-    if name.lower() not in shapes and name not in ("ngram", "mtp") and "/" not in name and not Path(name).exists():
+    if name.lower() not in shapes and name not in METHODS_WITHOUT_MODEL and "/" not in name and not Path(name).exists():
         raise ValueError(f"unknown shape {name!r}; use one of {', '.join(sorted(shapes))}, a hub id or a folder")
     return shapes.get(name.lower(), name)

@@ -14,7 +14,7 @@ from jaxspec.sampling_params import SamplingParams
 from jaxspec.text.terminal import printable
 
 
-@with_engine_options(default_model="HuggingFaceTB/SmolLM2-135M-Instruct", default_drafter="ngram")
+@with_engine_options(default_model="HuggingFaceTB/SmolLM2-135M-Instruct", default_drafter="auto")
 def generate(
     prompt: Annotated[str, Argument(help="What to ask; - reads standard input.")],
     *,
@@ -26,7 +26,7 @@ def generate(
     json_schema: JsonSchemaFile = None,
     engine: EngineConfig,
 ) -> None:
-    """Stream the answer to one prompt, with the n-gram drafter unless another is named."""
+    """Stream the answer to one prompt, with the 'auto' drafter unless another is named."""
     params = SamplingParams(max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k)
     params.structured_outputs = read_schema_file(json_schema)
     prompt = sys.stdin.read() if prompt == "-" else prompt

@@ -18,7 +18,7 @@ _NO_EFFECT = "Accepted as in vLLM, but has no effect."
 _MODEL_HELP = "A hub id or a folder."
 _SHORT_FLAGS = {"tensor_parallel_size": ("--tensor-parallel-size", "-tp"), "quantization": ("--quantization", "-q")}
 ENGINE_FLAGS: dict[str, tuple[type, str]] = {
-    "drafter": (str, "'ngram', 'mtp', 'none', or a drafter's hub id or folder."),
+    "drafter": (str, "'auto', 'ngram', 'mtp', 'none', or a drafter's hub id or folder."),
     "num_speculative_tokens": (int, "A fixed draft depth. Without it the engine chooses as it runs."),
     "speculative_config": (str, "The whole speculative_config, as JSON."),
     "dtype": (str, "auto, float32 or bfloat16."),
@@ -135,6 +135,12 @@ def _speculative_config(drafter: str | None, depth: int | None, config: dict, de
         raise ValueError("name the drafter with --drafter or in --speculative-config, not both")
     if drafter is None and config.keys() & {"model", "method"}:
         return config
+    # These options are for n-gram lookup alone, and 'auto' would refuse them.
+    if default == "auto" and (
+        config.keys() & {"prompt_lookup_min", "prompt_lookup_max"}
+        or config.get("rejection_sample_method") == "standard"
+    ):
+        default = "ngram"
     if (drafter or default) != "none":
         return config | {"model": drafter or default}
     if config:

@@ -74,6 +74,10 @@ class Drafter(abc.ABC):
         """The forward passes of one round, for the lower bound on step time in `bench/floor.py`."""
         return []
 
+    def sharing_rounds_of(self, depth: int) -> "Drafter":
+        """This drafter, for rounds in which the target may keep up to `depth` drafts that another source made."""
+        return self
+
     def prefill(
         self, weights: Weights, state: DrafterState, rows: Rows, segments: Segments, features: Features
     ) -> DrafterState:

@@ -1,6 +1,6 @@
 """A smaller model with the same tokenizer drafts one token per pass."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 from jaxtyping import Array, Int
@@ -25,6 +25,8 @@ class DraftModel(Drafter):
     model: Model
     kernels: Kernels
     target_vocab_size: int  # the two models may pad one tokenizer's vocabulary to different sizes
+    # A round never feeds its last draft, so the next one starts by feeding at least the last two tokens.
+    first_width: int = 2
 
     @classmethod
     def build(cls, options: SpeculativeConfig, model: Model, target: Model, kernels: Kernels) -> Drafter:
@@ -49,6 +51,9 @@ class DraftModel(Drafter):
     def passes(self, depth: int) -> list[Pass]:
         return [Pass(self.model.weights(), self.model.caches(), 1)] * depth
 
+    def sharing_rounds_of(self, depth: int) -> Drafter:
+        return replace(self, first_width=depth + 1)
+
     def prefill(self, weights: Weights, state: Caches, rows: Rows, segments: Segments, features: Features) -> Caches:
         tokens = rows.owners_of(segments).tokens_at(segments.positions(features.shape[1]))
         return self.model.forward(weights, state, TokenBatch(tokens, segments), self.kernels).caches
@@ -56,17 +61,20 @@ class DraftModel(Drafter):
     def propose(
         self, weights: Weights, state: Caches, rows: Rows, usable: Int[Array, "rows"], depth: int, choose: Choose
     ) -> tuple[Drafts, Caches]:
-        def draft(caches: Caches, tokens: Array, offset: Array | int) -> tuple[Caches, Array]:
-            """Feeds one or more tokens that end just before `offset`."""
-            tokens = tokens.reshape(len(tokens), -1)
-            width = tokens.shape[1]
-            segments = rows.segments(rows.lengths + offset - width, jnp.where(offset < usable, width, 0))
+        def feed(caches: Caches, tokens: Array, counts: Array, offset: Array | int) -> tuple[Caches, Array]:
+            """Feeds the first `counts` tokens of each row, which end just before `offset`."""
+            segments = rows.segments(rows.lengths + offset - counts, jnp.where(offset < usable, counts, 0))
             result = self.model.forward(weights, caches, TokenBatch(tokens, segments), self.kernels)
-            logits = self.model.logits(weights, result.hidden[:, -1], self.kernels)
+            logits = self.model.logits(weights, result.hidden[jnp.arange(len(tokens)), counts - 1], self.kernels)
             return result.caches, logits[:, : self.target_vocab_size]
 
-        # The previous round never fed its last draft. If that was accepted, feeding the last two tokens caches it.
-        caches, logits = draft(state, rows.tokens_at(rows.next_positions(2) - 2), 0)
+        def draft(caches: Caches, token: Array, offset: Array) -> tuple[Caches, Array]:
+            return feed(caches, token[:, None], jnp.ones_like(token), offset)
+
+        # The pages before the prompt's last token may be shared with other requests.
+        counts = jnp.clip(rows.lengths - rows.settings.prompt_length + 1, 1, self.first_width)
+        recent = rows.tokens_at(rows.next_positions(self.first_width) - counts[:, None])
+        caches, logits = feed(state, recent, counts, 0)
         first, logits, cursor = choose_within_grammar(choose, rows.cursor, logits, 0)
         later, caches = draft_chain(draft, caches, first, range(1, depth), choose, cursor)
         assert later.logits is not None

@@ -18,7 +18,7 @@ from jaxspec.models.draft_config import DraftNetConfig
 from jaxspec.models.draft_nets import with_borrowed
 from jaxspec.sampling.rows import Rows
 from jaxspec.specs.caches import Caches
-from jaxspec.specs.token_batch import Features, TokenBatch
+from jaxspec.specs.token_batch import Features, TokenBatch, real_tokens
 from jaxspec.specs.weights import Weights, WeightSpec
 from jaxspec_kernels import Kernels, linear
 from jaxspec_kernels.attention import Segments, paged_attention, write_pages
@@ -83,18 +83,16 @@ class FeatureDrafter(Drafter):
 
         # Leave out the rejected tokens. Each kept token becomes a segment of its own, and the device picks the
         # smallest of a few batch sizes that holds them all.
-        ends = jnp.cumsum(segments.counts)
-
         def packed(size: int) -> DrafterState:
-            index = jnp.arange(size)
-            row = jnp.minimum((index[:, None] >= ends).sum(axis=1), num_rows - 1)
-            offset = jnp.minimum(index - (ends - segments.counts)[row], width - 1)
-            counts = (index < ends[-1]).astype(jnp.int32)
+            row, offset = real_tokens(segments.counts, size)
+            counts = (row < num_rows).astype(jnp.int32)
+            row, offset = jnp.minimum(row, num_rows - 1), jnp.minimum(offset, width - 1)
             singles = Segments(segments.page_table, segments.rows[row], segments.starts[row] + offset, counts)
             return self.prefill(weights, state, rows, singles, features[row, offset, None])
 
         sizes = sorted({num_rows * min(width, 2**i) for i in range(width.bit_length() + 1)})
-        return lax.switch((ends[-1] > jnp.array(sizes)).sum(), [functools.partial(packed, size) for size in sizes])
+        smallest = (segments.counts.sum() > jnp.array(sizes)).sum()
+        return lax.switch(smallest, [functools.partial(packed, size) for size in sizes])
 
 
 class PagedAttend:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxspec.config import SpeculativeConfig
+from jaxspec.drafters.auto import AutoDrafter
 from jaxspec.drafters.base import Drafter
 from jaxspec.drafters.block import BlockDrafter
 from jaxspec.drafters.draft_model import DraftModel
@@ -27,5 +28,8 @@ DRAFTERS: dict[str, Callable[[SpeculativeConfig, Any, Model, Kernels], Drafter]]
 
 def build_drafter(options: SpeculativeConfig, network: Network | None, target: Model, kernels: Kernels) -> Drafter:
     """`network` comes from the drafter's checkpoint, and tells the method where the user left it out."""
+    if options.method == "auto":
+        learned = None if network is None else build_drafter(options.of_learned, network, target, kernels)
+        return AutoDrafter.around(learned, options)
     method = network.method if isinstance(network, DraftNetConfig) else options.method or "draft_model"
     return DRAFTERS[method](options, network, target, kernels)

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+MIN_BUDGET = 64  # up to this many tokens, a step costs so little more than one token that none is left out
+
 
 @dataclass(frozen=True, kw_only=True)
 class DrafterNeeds:
@@ -12,3 +14,14 @@ class DrafterNeeds:
     max_depth: int | None = None
     can_shard: bool = True  # if not, every device runs all of it
     has_kernels_in_cond: bool = False  # Pallas kernels run inside a `lax.cond`, which limits how a step is launched
+    reads_predictions: bool = False
+    store_tokens: int = 0  # the size of the store of earlier outputs that it searches
+    searched_tokens: int = 0  # how many positions outside its own text each row compares, for the memory budget
+    rates_drafts: bool = False  # it gives each draft's source and chance, so rows can share a budget of tokens
+    rereads_round: bool = False  # it caches a round's tokens only in the next round, and only if that is as deep
+
+    def token_budget(self, rows: int, depth: int) -> int:
+        """How many tokens the target runs in a step. With a budget, that is half of what the rows could use."""
+        most = rows * (depth + 1)
+        budget = max(MIN_BUDGET, 2 * rows, most // 2)
+        return min(most, budget + -budget % 8) if self.rates_drafts else most

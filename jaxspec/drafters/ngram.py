@@ -13,6 +13,8 @@ from jaxtyping import Array, Int
 from jaxspec.config import SpeculativeConfig
 from jaxspec.drafters.base import Choose, Drafter
 from jaxspec.drafters.guided import repair_with_hints
+from jaxspec.drafters.matching import START, expected_in_prediction, match_lengths, suffix_of, updated_shifts
+from jaxspec.drafters.needs import DrafterNeeds
 from jaxspec.models.base import Model
 from jaxspec.sampling.rows import NO_TOKEN, Rows, scan_widths
 from jaxspec.sampling.verifiers import Drafts
@@ -21,8 +23,6 @@ from jaxspec.specs.weights import Weights
 from jaxspec_kernels import Kernels
 
 PREDICTION_WINDOW = 16  # tokens to match against a prediction, enough to tell similar lines of a file apart
-MIN_RELIABLE_MATCH = 4  # a shorter match may be chance, so it does not update the shift
-START = -2  # a sentinel placed before both the prediction and the output, so that their beginnings match
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,10 @@ class NgramLookup(Drafter):
     @classmethod
     def build(cls, options: SpeculativeConfig, network: None, target: Model, kernels: Kernels) -> Drafter:
         return cls(*options.lookup_range)
+
+    @property
+    def needs(self) -> DrafterNeeds:
+        return DrafterNeeds(reads_predictions=True)
 
     def state_arrays(self, page_size: int) -> ArraySpec:
         return ArraySpec("slot", (), dtype="int32")
@@ -67,8 +71,7 @@ class NgramLookup(Drafter):
     def _from_history(self, rows: Rows, depth: int, width: int) -> tuple[Array, Array]:
         """What followed the latest occurrence of the longest suffix, and that suffix's length."""
         lengths, index = rows.lengths[:, None], jnp.arange(width)
-        suffix = _suffix(rows, self.longest, since=jnp.zeros_like(lengths))
-        matches = _match_lengths(rows.history(width), suffix, before=NO_TOKEN)
+        matches = match_lengths(rows.history(width), suffix_of(rows, self.longest))
         best = jnp.where((index < lengths) & (matches >= self.shortest), matches * width + index, 0).max(axis=1)
         matched, start = best // width, best[:, None] % width
         # If the continuation reaches the end of the text, the text is repeating, so the drafts repeat it again.
@@ -79,32 +82,12 @@ class NgramLookup(Drafter):
 def _from_prediction(rows: Rows, shifts: Int[Array, "rows"], depth: int, width: int) -> tuple[Array, Array, Array]:
     """The drafts, the length of their match and the new shifts. Of equal matches, the nearest to the last one wins."""
     s, prediction, index = rows.settings, rows.gather(rows.table.predictions[:, :width]), jnp.arange(width)
-    matches = _match_lengths(prediction, _suffix(rows, PREDICTION_WINDOW, s.prompt_length[:, None]), before=START)
+    matches = match_lengths(prediction, suffix_of(rows, PREDICTION_WINDOW, s.prompt_length[:, None]), before=START)
     matches = jnp.where(index < s.prediction_length[:, None], matches, 0)
-    matched, written = matches.max(axis=1), rows.lengths - s.prompt_length
-    # Reset the shift on a request's first step. The slot still holds the previous request's value.
-    shifts = jnp.where(written > 1, shifts, 0)
-    distance = jnp.abs(index - (written + shifts)[:, None])
+    matched, expected = matches.max(axis=1), expected_in_prediction(rows, shifts)
+    distance = jnp.abs(index - expected[:, None])
     start = jnp.where(matches == matched[:, None], distance, jnp.iinfo(distance.dtype).max).argmin(axis=1)
     positions = start[:, None] + jnp.arange(depth)
     tokens = jnp.take_along_axis(prediction, positions, axis=1, mode="clip")
     tokens = jnp.where(positions < s.prediction_length[:, None], tokens, NO_TOKEN)
-    return tokens, matched, jnp.where(matched >= MIN_RELIABLE_MATCH, start - written, shifts)
-
-
-def _suffix(rows: Rows, length: int, since: Int[Array, "rows 1"]) -> Int[Array, "rows length"]:
-    """Each row's last tokens, with START in the place of those before the position `since`."""
-    positions = rows.next_positions(length) - length
-    return jnp.where(positions >= since, rows.tokens_at(positions), START)
-
-
-def _match_lengths(
-    text: Int[Array, "rows size"], suffix: Int[Array, "rows length"], before: int
-) -> Int[Array, "rows size"]:
-    """For each index of the text, how many of the suffix's last tokens stand directly before it."""
-    size, length = text.shape[1], suffix.shape[1]
-    padded = jnp.pad(text, [(0, 0), (length, 0)], constant_values=before)
-    matches = jnp.zeros_like(text)
-    for i in range(length):
-        matches = jnp.where(padded[:, i : i + size] == suffix[:, i, None], matches + 1, 0)
-    return matches
+    return tokens, matched, updated_shifts(rows, expected, start, matched)

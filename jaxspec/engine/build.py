@@ -14,7 +14,7 @@ from jaxspec.engine.device.sharding import choose_mesh, splits_drafter
 from jaxspec.engine.device.startup import default_dtype, start_jax
 from jaxspec.engine.device.weights import LoadedWeights
 from jaxspec.engine.loop import Loop, Policy
-from jaxspec.engine.scheduling.depth import DEPTHS, FIRST_DEPTH
+from jaxspec.engine.scheduling.depth import DEPTHS, FIRST_DEPTH, LOOKUP_DEPTH
 from jaxspec.engine.thread import Engine
 from jaxspec.layers.config import Fp8Use
 from jaxspec.loading.checkpoint import Checkpoint, load_weights, stored_scales
@@ -62,6 +62,7 @@ def build_engine(
             state=() if drafter is None else drafter.state_arrays(config.block_size),
             placement=draft_placement,
             fp8_copies=() if drafter is None else drafter.fp8_copies,
+            searched_tokens=step.needs.searched_tokens,
         ),
         max_image_tokens=max_image_tokens,
     )
@@ -106,7 +107,7 @@ def _depth(speculative: SpeculativeConfig | None, needs: DrafterNeeds) -> tuple[
         return checks.integer("num_speculative_tokens, for this head's block size,", depth, 0, limit or depth), False
     if speculative.rejection_sample_method == "standard":  # its text depends on the depth, so that must be fixed
         return limit or FIRST_DEPTH, False
-    return limit or DEPTHS[-1], True
+    return limit or (LOOKUP_DEPTH if needs.rates_drafts else DEPTHS[-1]), True
 
 
 def _verifier(config: EngineConfig) -> Verifier:

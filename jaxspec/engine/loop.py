@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import jax
 
 from jaxspec.drafters.needs import DrafterNeeds
-from jaxspec.engine.device.programs import RESTORE_SNAPSHOT, SAVE_SNAPSHOT, Kind, Shape
+from jaxspec.engine.device.programs import RESTORE_SNAPSHOT, SAVE_SNAPSHOT, STORE_OUTPUTS, Kind, Shape
 from jaxspec.engine.device.runner import Runner
 from jaxspec.engine.device.transfer import StepOutput
 from jaxspec.engine.pacing import Pacer
@@ -19,6 +19,8 @@ from jaxspec.engine.scheduling.batches import Decode, Prefill
 from jaxspec.engine.scheduling.depth import AdaptiveDepth, FixedDepth
 from jaxspec.engine.scheduling.scheduler import Scheduler
 from jaxspec.engine.stand_ins import StandIns
+
+STORED_PROMPT = 16  # An output is stored with this much of its prompt, so that its first tokens can be found too.
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,7 @@ class Loop:
         kinds: list[Kind] = ["prefill", "score_prompts"]
         kinds += ["prefill_drafter"] if self.policy.drafter.has_cache else []
         shapes = [SAVE_SNAPSHOT, RESTORE_SNAPSHOT] if limits.num_snapshots else []
+        shapes += [STORE_OUTPUTS] if self.policy.drafter.store_tokens else []
         for width in limits.page_buckets:
             shapes += [Shape(kind, size, width) for kind in kinds for size in limits.segment_buckets]
             shapes += [Shape("decode", rows, width, k) for rows in limits.row_buckets for k in self.depth.depths(rows)]
@@ -173,6 +176,9 @@ class Loop:
             # If no row continues, the step may have run only finished rows, which is faster than a real step.
             seconds = self._last_result_at - started if pending.is_timed and results.accepted else None
             self.depth.record(len(batch.leases), batch.context, batch.depth, results.accepted, seconds)
+        if self.policy.drafter.store_tokens:
+            finished = [request for request in results.to_report if request.finish_reason in ("stop", "length")]
+            self.runner.store_outputs([each.tokens[max(0, each.prompt_length - STORED_PROMPT) :] for each in finished])
         for request in results.to_report:
             if self._pacer.take_turn(request, self._last_result_at):
                 update = request.take_update()
@@ -210,5 +216,6 @@ class Loop:
             return shape in programs.compiled
 
         if self.policy.adapts_depth:
-            return AdaptiveDepth(self.policy.max_depth, is_compiled, self.limits, programs.mean_compile_seconds)
+            max_depth, budget = self.policy.max_depth, self.policy.drafter.token_budget
+            return AdaptiveDepth(max_depth, is_compiled, self.limits, programs.mean_compile_seconds, budget)
         return FixedDepth(self.policy.max_depth, is_compiled)

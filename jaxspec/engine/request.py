@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from jaxspec.grammar.tables import Grammar
 from jaxspec.images.placed import PlacedImage
@@ -10,6 +11,14 @@ from jaxspec.sampling_params import SamplingParams
 from jaxspec.text.detokenizer import Detokenizer
 
 Scores = dict[int, Logprob]  # By token id.
+
+
+class Round(NamedTuple):
+    """One step of a request. It adds `accepted` drafts and then the target's own token."""
+
+    drafted: int
+    accepted: int
+    sources: list[int] | None  # The `DraftSource` of each draft, if the drafter has several.
 
 
 @dataclass(frozen=True)
@@ -76,6 +85,8 @@ class Request:
     detokenizer: Detokenizer | None = None  # Set only for a stream or a request with stop strings.
     token_text: Callable[[int], str] | None = None  # Gives logprobs their `decoded_token`, if text is wanted.
     prompt_id: object = field(default_factory=object)  # The samples of one prompt have the same.
+    sample_group: int = 1  # Requests with the same may draft from each other's text. Empty slots have 0.
+    rounds: list[Round] | None = None  # If it is a list, it gets every round. Read it once the request has finished.
     system_length: int = 0  # How many tokens precede a chat's first user message, if the prefix cache needs to know.
     streams: bool = False  # Whether each step gives an update. Otherwise only the last one does.
     is_interactive: bool = False  # Whether someone probably waits for it, and will send another. See `StandIns`.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from jaxspec.engine.device.transfer import StepOutput
-from jaxspec.engine.request import Request, Scores
+from jaxspec.engine.request import Request, Round, Scores
 from jaxspec.engine.scheduling.batches import Decode, Prefill
 from jaxspec.engine.scheduling.scheduler import Scheduler
 from jaxspec.engine.timings import Timings
@@ -51,7 +51,7 @@ class Results:
 
     def __init__(self, output: StepOutput, scheduler: Scheduler, counters: Counters) -> None:
         self.output, self.scheduler, self.counters = output, scheduler, counters
-        tokens, drafts, finish = output.tokens.to_host()
+        tokens, drafts, finish, self.sources = output.tokens.to_host()
         self.tokens, self.drafts, self.finish = _without_padding(tokens), _without_padding(drafts), finish.tolist()
         self.accepted: list[int] = []  # The number of accepted drafts for each row that has not finished.
         self.to_report: list[Request] = []  # The requests whose callers are due an update.
@@ -82,8 +82,12 @@ class Results:
                 if max_depth is not None and accepted >= 0:
                     # A correct draft that ends the request counts as the target's token. Later drafts are not counted.
                     ends_on_draft = request.finished and drafts[accepted : accepted + 1] == request.tokens[-1:]
+                    drafted = accepted if ends_on_draft else len(drafts)
                     for metrics in (request.speculation, self.counters.speculation):
-                        _count_round(metrics, max_depth, accepted if ends_on_draft else len(drafts), accepted)
+                        _count_round(metrics, max_depth, drafted, accepted)
+                    if request.rounds is not None:
+                        sources = None if self.sources is None else self.sources[row, :drafted].tolist()
+                        request.rounds.append(Round(drafted, accepted, sources))
                 if not request.finished:
                     self.accepted.append(accepted)
                     self.counters.rounds_with_accepted += accepted > 0

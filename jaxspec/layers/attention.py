@@ -1,11 +1,12 @@
 """Grouped-query attention with RoPE, with the norm before it and the residual connection round it."""
 
+import jax
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxspec.layers.config import DecoderConfig
 from jaxspec.layers.linear import BY_INPUT, BY_OUTPUT, Linear, ResidualLinear, linear_weights
-from jaxspec.specs.token_batch import Flat, TokenBatch
+from jaxspec.specs.token_batch import Flat, TokenBatch, pack_tokens, unpack_tokens
 from jaxspec.specs.weights import Weights, WeightSpec
 from jaxspec_kernels import Kernels
 from jaxspec_kernels.attention import KVPages, Segments, paged_attention
@@ -62,7 +63,9 @@ class Attention(nnx.Module):
         q, gate, pages = project_and_write(
             *operands, has_gate=self.has_gate, fp8_input=self.qkv.fp8_input, kernels=self.kernels
         )
-        return self.project_out(x, paged_attention(q, pages, segments, width, gate=gate, kernels=self.kernels)), pages
+        q, gate = jax.tree.map(lambda each: unpack_tokens(each, segments, width, self.kernels), (q, gate))
+        attended = paged_attention(q, pages, segments, width, gate=gate, kernels=self.kernels)
+        return self.project_out(x, pack_tokens(attended, segments, width, len(x))), pages
 
     def heads(self, x: Array, rotation: Rotation, *, is_normed: bool = False) -> Heads:
         return self._split(self.qkv(x, norm=None if is_normed else self.norm), rotation)

@@ -13,7 +13,7 @@ from jaxspec.layers.linear import BY_INPUT, BY_OUTPUT, Linear, ResidualLinear, l
 from jaxspec.layers.mlp import MLP, mlp_projections
 from jaxspec.specs.caches import Cache
 from jaxspec.specs.recurrent import DeltaCache, DeltaRecords
-from jaxspec.specs.token_batch import Flat
+from jaxspec.specs.token_batch import Flat, pack_tokens, unpack_tokens
 from jaxspec.specs.weights import Source, Weights, WeightSpec, stored_as
 from jaxspec_kernels import Kernels, delta
 from jaxspec_kernels.attention import Segments
@@ -68,11 +68,11 @@ class RecurrentLayer(nnx.Module):
     def __call__(
         self, x: Flat, cache: Cache, segments: Segments, width: int, has_drafts: bool
     ) -> tuple[Flat, Cache, DeltaRecords | None]:
-        inputs = self.project_in(x)
+        inputs = jax.tree.map(lambda each: unpack_tokens(each, segments, width, self.kernels), self.project_in(x))
         operands = inputs, self.parameters, DeltaState(*cache), segments, width, self.kernels
         if has_drafts:
-            records = DeltaRecords(inputs, self.parameters, self.kernels)
-            return self.project_out_and_mlp(x, delta.verify(*operands)), cache, records
+            outputs = pack_tokens(delta.verify(*operands), segments, width, len(x))
+            return self.project_out_and_mlp(x, outputs), cache, DeltaRecords(inputs, self.parameters, self.kernels)
         outputs, state = delta.decode(*operands) if width == 1 else delta.prefill(*operands)
         return self.project_out_and_mlp(x, outputs), tuple(state), None
 

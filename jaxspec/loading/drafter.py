@@ -22,6 +22,13 @@ def open_drafter_of(target: Checkpoint[Model], speculative: SpeculativeConfig | 
     """The checkpoint that drafts for an engine, if one does."""
     if speculative is None or speculative.method == "ngram":
         return None
+    if speculative.method == "auto":
+        if speculative.model is not None or open_mtp_head(target) is not None:
+            return open_drafter_of(target, speculative.of_learned)
+        for name in ("num_learned_tokens", "rope_theta", _TAPS):
+            if getattr(speculative, name) is not None:
+                raise ValueError(f"{name} needs a head or a draft model, and {target.name!r} has no MTP head")
+        return None
     if speculative.method != "mtp":
         return open_drafter(speculative, target.config)
     holder = target if speculative.model is None else open_checkpoint(speculative.model, speculative.revision)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxspec.sampling.grammar import Cursor
+from jaxspec.specs.draft_sources import DraftSource
 from jaxspec_kernels.attention import Segments
 
 NO_TOKEN = -1  # pads every list of token ids
@@ -38,6 +39,7 @@ class Settings(NamedTuple):
     num_logprobs: Int[Array, "rows"]  # of the most likely tokens; -1 is not even the chosen token's
     synthetic_rates: Float[Array, "rows max_depth"]
     rope_shift: Int[Array, "rows"]  # of the text after the prompt's images
+    sample_group: Int[Array, "rows"]  # equal for the requests that may draft from each other's text
 
 
 class Slots(NamedTuple):
@@ -48,6 +50,7 @@ class Slots(NamedTuple):
     running: Bool[Array, "slots"]
     settings: Settings
     predictions: Int[Array, "slots max_model_len"]
+    trust: Float[Array, "slots sources"]  # added to the log odds of each source's drafts; it follows their record
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ class Rows:
     page_table: Int[Array, "slots max_pages"]
     context: int  # no row is longer than this
     cursor: Cursor | None = None  # where each row stands in its grammar, in a step that has grammars
+    store: Int[Array, "stored"] | None = None  # earlier outputs, each followed by NO_TOKEN
 
     def gather(self, per_slot: Array) -> Array:
         return jnp.take(per_slot, self.slots, axis=0, mode="clip")
@@ -75,6 +79,9 @@ class Rows:
     @property
     def settings(self) -> Settings:
         return jax.tree.map(self.gather, self.table.settings)
+
+    def trust_in(self, source: DraftSource) -> Float[Array, "rows 1"]:
+        return self.gather(self.table.trust)[:, source, None]
 
     def history(self, width: int) -> Int[Array, "rows width"]:
         """The first `width` tokens of each row. Entries past a row's length are left over from earlier requests."""

@@ -27,6 +27,10 @@ class Drafts(NamedTuple):
     tokens: Int[Array, "rows depth"]  # A row with fewer drafts is padded with NO_TOKEN.
     logits: Float[Array, "rows depth ids"] | None = None  # The drafter's logits, if it has any.
     ids: Int[Array, "ids"] | None = None  # The target's id for each logit, if the drafter's vocabulary is reduced.
+    # Only from a drafter that rates its drafts: each one's `DraftSource`, and its chance if those before it pass.
+    sources: Int[Array, "rows depth"] | None = None
+    log_odds: Float[Array, "rows depth"] | None = None
+    num_run: Int[Array, "rows"] | None = None  # How many of them the target ran, if a budget left some out.
 
 
 class Verdict(NamedTuple):

@@ -1,8 +1,10 @@
 """The input of a forward pass."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec_kernels import Kernels
@@ -35,6 +37,8 @@ class TokenBatch:
     # Only for a model with a vision tower. RoPE adds the shifts to the positions, for time, row and column.
     images: ImageTokens | None = None
     rope_shifts: Int[Array, "segments #width #3"] | None = None
+    # If it is less than all tokens, the layers get only the real ones, packed into this many: a multiple of 8.
+    budget: int | None = None
 
     @property
     def width(self) -> int:
@@ -51,7 +55,45 @@ class TokenBatch:
 
     def flatten(self, per_token: Array, kernels: Kernels, padding: int = 0) -> Array:
         """Concatenates the segments, and pads them to the number of tokens that the kernels need."""
-        return as_tokens(per_token, 2, kernels, padding)
+        flat = as_tokens(per_token, 2, kernels, padding)
+        return pack_tokens(flat, self.segments, self.width, self.budget or len(flat), padding)
 
     def unflatten(self, flat: Array) -> Array:
+        flat = unpack_tokens(flat, self.segments, self.width, "xla")
         return flat[: self.tokens.size].reshape(*self.tokens.shape, *flat.shape[1:])
+
+    def map_real(self, function: Callable[[Array], Array], per_token: Array) -> Array:
+        """Applies a function that treats each token alone, without spending it on what the budget leaves out."""
+        if self.budget in (None, self.tokens.size):
+            return function(per_token)
+        return self.unflatten(function(self.flatten(per_token, "xla")))
+
+
+def prefix_sums(values: Array) -> Array:
+    """`cumsum` along a short last axis. JAX lowers that to a loop, which a GPU's `cond` must not contain."""
+    return jnp.where(jnp.tri(values.shape[-1], dtype=bool), values[..., None, :], 0).sum(axis=-1)
+
+
+def real_tokens(counts: Int[Array, "segments"], size: int) -> tuple[Int[Array, "size"], Int[Array, "size"]]:
+    """The segment and the offset of each real token, in order. After the last, the segment is out of range."""
+    index, ends = jnp.arange(size), prefix_sums(counts)
+    segment = (index[:, None] >= ends).sum(axis=1)
+    return segment, index - (ends - counts).at[segment].get(mode="clip")
+
+
+def pack_tokens(flat: Array, segments: Segments, width: int, size: int, padding: int = 0) -> Array:
+    """Leaves out the padding of each segment, unless `size` has room for it."""
+    if size >= len(segments.counts) * width:
+        return flat
+    segment, offset = real_tokens(segments.counts, size)
+    index = jnp.where(segment < len(segments.counts), segment * width + offset, len(flat))
+    return flat.at[index].get(mode="fill", fill_value=padding)
+
+
+def unpack_tokens(flat: Array, segments: Segments, width: int, kernels: Kernels) -> Array:
+    """Undoes `pack_tokens`, for an operation that needs equally wide segments. Their padding is zeros."""
+    if len(flat) >= len(segments.counts) * width:
+        return flat
+    firsts = prefix_sums(segments.counts) - segments.counts
+    index = jnp.where(segments.is_real(width), firsts[:, None] + jnp.arange(width), len(flat))
+    return flat.at[as_tokens(index, 2, kernels, len(flat))].get(mode="fill", fill_value=0)

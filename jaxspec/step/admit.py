@@ -1,4 +1,4 @@
-"""Gives slots to new requests, and pages and grammars to slots."""
+"""Gives slots to new requests, and pages and grammars to slots, and stores finished outputs."""
 
 from typing import NamedTuple
 
@@ -29,8 +29,8 @@ class NewPages(NamedTuple):
     pages: Int[Array, "entries"]
 
 
-class GrammarBlock(NamedTuple):
-    """One fixed-size piece of a grammar's tables."""
+class Block(NamedTuple):
+    """One fixed-size piece of a grammar's tables, or of the outputs to store."""
 
     start: Int[Array, ""]
     words: Int[Array, "size"]
@@ -42,9 +42,13 @@ class GrammarAdmission(NamedTuple):
     positions: Positions
 
 
-def store_grammar(grammars: Grammars, block: GrammarBlock) -> Grammars:
+def store_grammar(grammars: Grammars, block: Block) -> Grammars:
     indices = block.start + jnp.arange(len(block.words))
     return grammars._replace(pool=grammars.pool.at[indices].set(block.words, mode="drop"))
+
+
+def store_outputs(store: Int[Array, "stored"], block: Block) -> Int[Array, "stored"]:
+    return store.at[(block.start + jnp.arange(len(block.words))) % len(store)].set(block.words)
 
 
 def assign_grammars(grammars: Grammars, new: GrammarAdmission) -> Grammars:
@@ -65,4 +69,5 @@ def admit(table: Slots, new: Admission) -> Slots:
         running=table.running.at[new.slots].set(True, mode="drop"),
         settings=jax.tree.map(lambda old, rows: old.at[new.slots].set(rows, mode="drop"), table.settings, new.settings),
         predictions=table.predictions.at[piece].set(new.predictions, mode="drop"),
+        trust=table.trust.at[new.slots].set(0, mode="drop"),
     )

@@ -23,7 +23,12 @@ def advance(
         endings = jnp.where(forbidden, Finish.NO_TOKEN_ALLOWED, endings)
     endings = jnp.where(jnp.isfinite(logits).all(axis=-1), endings, Finish.NOT_FINITE)
 
-    last = jnp.minimum(verdict.accepted, count_leading(endings == Finish.NOT_YET))
+    accepted, run_drafts = verdict.accepted, drafts.tokens
+    if drafts.num_run is not None:
+        accepted = jnp.minimum(accepted, drafts.num_run)
+        run_drafts = jnp.where(offsets[:-1] < drafts.num_run[:, None], drafts.tokens, NO_TOKEN)
+
+    last = jnp.minimum(accepted, count_leading(endings == Finish.NOT_YET))
     finish = jnp.where(rows.live, jnp.take_along_axis(endings, last[:, None], axis=1)[:, 0], Finish.NOT_YET)
     failed = finish >= Finish.NOT_FINITE
     counts = jnp.where(rows.live, last + ~failed, 0).astype(jnp.int32)
@@ -36,4 +41,5 @@ def advance(
         lengths=table.lengths.at[rows.slots].add(counts, mode="drop"),
         running=table.running.at[rows.slots].set(rows.live & (finish == Finish.NOT_YET), mode="drop"),
     )
-    return slots, Emitted(jnp.where(kept, tokens, NO_TOKEN), drafts.tokens, finish.astype(jnp.int32), verdict.logprobs)
+    tokens = jnp.where(kept, tokens, NO_TOKEN)
+    return slots, Emitted(tokens, run_drafts, finish.astype(jnp.int32), verdict.logprobs, drafts.sources)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxspec.sampling.rows import NO_TOKEN
 from jaxspec.sampling.verifiers import Drafts
 from jaxspec.specs.token_batch import TokenBatch
+from jaxspec.step.budget import share_budget, update_trust
 from jaxspec.step.state import Emitted, EngineWeights, Plan, State, StepConfig
 from jaxspec.step.verify import verify_and_advance
 
@@ -16,6 +17,7 @@ def decode(config: StepConfig, depth: int, weights: EngineWeights, state: State,
     target, drafter, rows = config.target, config.drafter, plan.rows(config, state)
     # The target adds a token of its own, so a row near its length limit has room for fewer drafts.
     usable = jnp.where(rows.live, jnp.clip(rows.settings.max_length - rows.lengths - 1, 0, depth), 0)
+    budget = config.needs.token_budget(len(plan.slots), depth)
 
     with jax.named_scope("propose"):
         drafts, drafter_state = Drafts(jnp.zeros((len(plan.slots), 0), jnp.int32)), state.drafter
@@ -23,18 +25,23 @@ def decode(config: StepConfig, depth: int, weights: EngineWeights, state: State,
             choose = functools.partial(config.verifier.choose_draft, rows)
             drafts, drafter_state = drafter.propose(weights.drafter, state.drafter, rows, usable, depth, choose)
             drafts = drafts._replace(tokens=jnp.where(jnp.arange(depth) < usable[:, None], drafts.tokens, NO_TOKEN))
+        if budget < len(plan.slots) * (depth + 1):
+            usable = share_budget(rows, drafts, budget)
+            drafts = drafts._replace(num_run=usable)
 
     with jax.named_scope("forward"):
         tokens = jnp.concatenate([rows.last_tokens[:, None], drafts.tokens], axis=1)
         segments = rows.segments(rows.lengths - 1, 1 + usable)
         shifts = None if target.vision is None else rows.settings.rope_shift[:, None, None]
-        batch = TokenBatch(tokens, segments, has_drafts=depth > 0, rope_shifts=shifts)
+        batch = TokenBatch(tokens, segments, has_drafts=depth > 0, rope_shifts=shifts, budget=budget)
         result = target.forward(weights.target, state.caches, batch, config.kernels, config.needs.taps)
-        logits = target.logits(weights.target, result.hidden, config.kernels)
+        logits = batch.map_real(lambda hidden: target.logits(weights.target, hidden, config.kernels), result.hidden)
 
     with jax.named_scope("verify"):
         state, emitted = verify_and_advance(config.verifier, state, rows, logits, drafts)
         kept = (emitted.tokens != NO_TOKEN).sum(axis=1)  # as many input tokens stay cached as were emitted
+        if drafts.log_odds is not None:
+            state = state._replace(slots=update_trust(state.slots, rows, drafts, emitted.tokens))
 
     with jax.named_scope("commit"):
         caches = result.caches

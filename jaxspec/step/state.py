@@ -56,6 +56,7 @@ class State(NamedTuple):
     grammars: Grammars | None = None  # only programs for requests with grammars get them
     # Only with a vision tower: the embeddings of the image tokens in the next prefill.
     staged_images: Float[Array, "prefill_tokens hidden"] | None = None
+    store: Int[Array, "stored"] | None = None  # only for a drafter that searches earlier outputs
 
 
 @jax.tree_util.register_dataclass
@@ -68,7 +69,7 @@ class Plan:
 
     def rows(self, config: StepConfig, state: State) -> Rows:
         context = min(self.table_width * config.page_size, state.slots.tokens.shape[1])
-        rows = Rows(state.slots, self.slots, state.page_table[:, : self.table_width], context)
+        rows = Rows(state.slots, self.slots, state.page_table[:, : self.table_width], context, store=state.store)
         if state.grammars is None:
             return rows
         return replace(rows, cursor=state.grammars.cursor(self.slots, rows.settings.stop_ids, config.target.vocab_size))
@@ -89,3 +90,4 @@ class Emitted(NamedTuple):
     drafts: Int[Array, "rows depth"]  # padded with NO_TOKEN
     finish: Int[Array, "rows"]
     logprobs: Logprobs
+    sources: Int[Array, "rows depth"] | None = None  # of the drafts, if the drafter has several

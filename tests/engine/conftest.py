@@ -7,14 +7,32 @@ import pytest
 from jaxspec import LLM
 from tests.engine.harness import SIZES
 
-SLOW = [pytest.param(name, marks=pytest.mark.slow) for name in ("dflash", "eagle", "dspark")]
+
+def slow(*names):
+    return [pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
-@pytest.fixture(params=["ngram", "draft_model", "eagle3", *SLOW])
-def drafter(request, tiny_draft, tiny_heads):
+SINGLE = ["ngram", "draft_model", "eagle3", *slow("dflash", "eagle", "dspark")]
+
+
+@pytest.fixture(scope="session")
+def configs(tiny_draft, tiny_heads):
+    configs = {name: {"model": folder} for name, folder in (tiny_heads | {"draft_model": tiny_draft}).items()}
+    auto = {f"auto+{name}": config | {"method": "auto", "num_learned_tokens": 2} for name, config in configs.items()}
+    auto["auto"] = {"method": "auto", "store_tokens": 1024}
+    return configs | auto | {"ngram": {"method": "ngram", "prompt_lookup_min": 1}}
+
+
+@pytest.fixture(params=[*SINGLE, "auto+draft_model", *slow("auto", "auto+eagle3")])
+def drafter(request, configs):
     """The `speculative_config` of each drafter that the engine must be right for. Add new kinds here."""
-    others = {"ngram": {"method": "ngram", "prompt_lookup_min": 1}, "draft_model": {"model": tiny_draft}}
-    return others.get(request.param) or {"model": tiny_heads[request.param]}
+    return configs[request.param]
+
+
+@pytest.fixture(params=SINGLE)
+def single_drafter(request, configs):
+    """Those whose drafts depend only on the request's text, and not on its record or on other requests."""
+    return configs[request.param]
 
 
 @pytest.fixture(scope="session")

@@ -1,11 +1,12 @@
 """The depth policies against simulated costs and acceptance."""
 
 import random
-from collections import deque
+from collections import Counter, deque
 
 import pytest
 
-from jaxspec.engine.scheduling.depth import DEPTHS, AdaptiveDepth, FixedDepth
+from jaxspec.drafters.needs import DrafterNeeds
+from jaxspec.engine.scheduling.depth import DEPTHS, LOOKUP_DEPTH, AdaptiveDepth, FixedDepth
 from jaxspec.engine.scheduling.limits import Limits
 
 LIMITS = Limits(4096, 256, 2048, 64, 10**4, padding_is_cheap=True)
@@ -85,3 +86,39 @@ def test_it_compiles_a_better_depth_once_that_pays():
 )
 def test_a_fixed_depth_is_trimmed_but_never_below_what_a_row_can_use(compiled, usable, depth):
     assert FixedDepth(5, lambda rows, k, context: k in compiled).choose(4, CONTEXT, usable) == (depth, 4)
+
+
+class BudgetSimulation:
+    """Half of the rows accept at each of two rates, and the budget goes to the likeliest drafts."""
+
+    def __init__(self, rows, rates):
+        self.rows, self.rates, self.budget = rows, rates * (rows // 2), DrafterNeeds(rates_drafts=True).token_budget
+        self.random = random.Random(0)
+
+    def step(self, depth, rows):
+        tokens = self.budget(rows, depth)
+        chances = sorted((-(rate ** (i + 1)), row) for row, rate in enumerate(self.rates[:rows]) for i in range(depth))
+        granted = Counter(row for _, row in chances[: tokens - rows])
+        accepted = [
+            next((i for i in range(granted[row]) if self.random.random() >= self.rates[row]), granted[row])
+            for row in range(rows)
+        ]
+        return accepted, 0.006 * (max(1, tokens / 256) + rows / 128 + 0.1 * min(depth, 3))
+
+    def speed(self, policy, steps):
+        tokens = seconds = 0
+        for _ in range(steps):
+            depth, rows = policy.choose(self.rows, CONTEXT, 100)
+            accepted, duration = self.step(depth, rows)
+            policy.record(rows, CONTEXT, depth, accepted, duration * self.random.gauss(1, 0.03))
+            tokens, seconds = tokens + rows + sum(accepted), seconds + duration
+        return tokens / seconds
+
+
+@pytest.mark.parametrize("rows", [32, 128])
+@pytest.mark.parametrize("rates", [(0, 0), (0, 0.95), (0.6, 0.6), (0.95, 0.95)], ids=str)
+def test_with_a_budget_it_gets_90_percent_of_the_best_fixed_depth(rows, rates):
+    simulation = BudgetSimulation(rows, rates)
+    policy = AdaptiveDepth(LOOKUP_DEPTH, lambda *_: True, LIMITS, lambda: 0, simulation.budget)
+    best = max(simulation.speed(FixedDepth(depth, lambda *_: True), 30) for depth in policy.depths(rows))
+    assert simulation.speed(policy, 300) >= 0.9 * best

@@ -34,8 +34,8 @@ JOBS += [job._replace(seed=5, allowed_ids=(1, 2, 3)) for job in JOBS[:3]]  # rep
 
 
 @pytest.mark.parametrize("event", ["chunks", "cache hits", "preemption", "depth 0", "hits after depth 0"])
-def test_drafts_equal_those_of_a_cold_unchunked_run(make_llm, drafter, event):
-    llm, jobs = make_llm(drafter, **(SMALL_CHUNKS if event == "chunks" else {})), JOBS
+def test_drafts_equal_those_of_a_cold_unchunked_run(make_llm, single_drafter, event):
+    llm, jobs = make_llm(single_drafter, **(SMALL_CHUNKS if event == "chunks" else {})), JOBS
     if event == "preemption":
         tighten(llm)
     if "depth 0" in event:
@@ -50,7 +50,7 @@ def test_drafts_equal_those_of_a_cold_unchunked_run(make_llm, drafter, event):
     assert "hits" not in event or all(output.num_cached_tokens for output in outputs[:-1])
     assert (metrics_of(llm)["num_preemptions"] > 0) == (event == "preemption")
 
-    cold = make_llm(drafter, enable_prefix_caching=False, async_scheduling=False)
+    cold = make_llm(single_drafter, enable_prefix_caching=False, async_scheduling=False)
     cold_recorder, rounds = Recorder(cold), [round for round in recorder.rounds() if round[2]]
     assert len(rounds) >= 4
     for request, length, drafts in rounds:

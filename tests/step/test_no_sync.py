@@ -13,6 +13,7 @@ from jax.extend.core import jaxprs_in_params
 
 from jaxspec import LLM, SamplingParams
 from jaxspec.bench.models import loop_of
+from jaxspec.drafters.auto import AutoDrafter
 from jaxspec.drafters.block import BlockDrafter
 from jaxspec.drafters.draft_model import DraftModel
 from jaxspec.drafters.eagle import Eagle
@@ -44,13 +45,14 @@ PROGRAMS = {
     "eagle3": ("eagle3", Verifier(), Shape("decode", 4, 4, depth=3)),
     "dflash, packed": ("dflash", Verifier(), Shape("decode", 4, 4, depth=3)),
     "dspark": ("dspark", RejectionVerifier(), Shape("decode", 4, 4, depth=3)),
+    "auto, with a budget": ("auto", Verifier(), Shape("decode", 8, 4, depth=15)),
     "eagle3's prefill": ("eagle3", Verifier(), Shape("prefill_drafter", 2, 4)),
     "prefill": ("draft_model", Verifier(), Shape("prefill", 2, 4)),
     "drafter's prefill": ("draft_model", Verifier(), Shape("prefill_drafter", 2, 4)),
 }
 PROGRAMS |= {
     f"{name}, with grammars": (*PROGRAMS[name][:2], PROGRAMS[name][2]._replace(has_grammars=True))
-    for name in ("ngram", "rejection sampling", "eagle3", "dflash, packed", "prefill")
+    for name in ("ngram", "rejection sampling", "eagle3", "dflash, packed", "auto, with a budget", "prefill")
 }
 
 
@@ -68,6 +70,7 @@ def make_runner(method, verifier, kernels, dtype=jnp.bfloat16):
         "ngram": NgramLookup(2, 4),
         "draft_model": DraftModel(CONFIG, kernels, 300),
         "eagle3": Eagle(head("eagle3"), kernels),
+        "auto": AutoDrafter(DraftModel(CONFIG, kernels, 300), learned_tokens=3, store_tokens=1024),
         "dflash": BlockDrafter(head("dflash"), kernels, packs_accepted_tokens=True),
         "dspark": BlockDrafter(head("dspark", markov_rank=8, sample_from_anchor=True), kernels),
     }[method]
@@ -109,11 +112,15 @@ def test_no_program_syncs(name, kernels):
 
 
 @pytest.mark.parametrize("kernels", ["xla", "pallas"])
-@pytest.mark.parametrize("name", ["plain", "eagle3", "prefill"], ids=["plain", "mtp", "prefill"])
+@pytest.mark.parametrize(
+    "name", ["plain", "eagle3", "auto, with a budget", "prefill"], ids=["plain", "mtp", "auto", "prefill"]
+)
 def test_no_program_of_a_hybrid_syncs_or_copies_its_state(name, kernels):
     target = open_checkpoint(FAMILY / "hybrid")
     head, weights = open_mtp_head(target), load_weights(target, jnp.bfloat16)
-    config = StepConfig(target.config, Eagle(head.config, kernels), Verifier(), kernels, 64)
+    mtp = Eagle(head.config, kernels)
+    drafter = AutoDrafter(mtp, learned_tokens=3, store_tokens=0) if PROGRAMS[name][0] == "auto" else mtp
+    config = StepConfig(target.config, drafter, Verifier(), kernels, 64)
     models = EngineWeights(weights, with_borrowed(load_weights(head, jnp.bfloat16), weights))
     runner = Runner(config, models, replace(LIMITS, num_pages=16), jnp.bfloat16)
     text = check_no_sync(runner.programs.trace(PROGRAMS[name][2]), runner.state)
@@ -189,8 +196,10 @@ def test_the_compiled_step_has_no_temporary_the_size_of_a_pool(dtype):
         ("target", FAMILY / "eagle3", "coupled", True),
         ("hybrid", "mtp", "coupled", False),
         ("hybrid", "mtp", "coupled", True),
+        ("target", "auto", "coupled", True),
+        ("hybrid", "auto", "coupled", False),
     ],
-    ids=["draft", "eagle3", "hybrid", "hybrid_overlapped"],
+    ids=["draft", "eagle3", "hybrid", "hybrid_overlapped", "auto", "hybrid_auto"],
 )
 def test_a_call_returns_before_its_work_ends(target, drafter, method, overlaps, has_grammar, monkeypatch):
     """Each program is queued behind a long computation. One that synced could not return before that ends."""

@@ -21,9 +21,9 @@ LLAMA_8B_LAYERS = Llama(32000, 4096, 14336, 4, num_heads=32, num_kv_heads=8, hea
 LLAMA_1B_LAYERS = Llama(32000, 2048, 8192, 4, num_heads=32, num_kv_heads=8, head_dim=64, max_positions=2048)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), compiler_options={"xla_gpu_autotune_level": 0})
-def forward(config, kernels, weights, cache, tokens, segments):
-    result = config.forward(weights, cache, TokenBatch(tokens, segments), kernels)
+@functools.partial(jax.jit, static_argnums=(0, 1, 6), compiler_options={"xla_gpu_autotune_level": 0})
+def forward(config, kernels, weights, cache, tokens, segments, budget=None):
+    result = config.forward(weights, cache, TokenBatch(tokens, segments, budget=budget), kernels)
     return config.logits(weights, result.hidden, kernels), result.caches
 
 
@@ -66,6 +66,19 @@ def check_against_float32(config, kernels, lengths, rounds):
 
 def test_interpreted_logits_match_float32():
     check_against_float32(TINY, "interpret", np.array([19]), rounds=2)
+
+
+@pytest.mark.parametrize("kernels", ["interpret", pytest.param("pallas", marks=pytest.mark.gpu)])
+def test_packing_the_real_tokens_changes_none_of_their_logits(kernels):
+    weights, counts = random_weights(TINY, jnp.bfloat16, seed=0), jnp.array([5, 0, 2])
+    cache = CacheSizes(3, 3, 64, jnp.bfloat16).zeros(arrays_of(TINY.caches(), 64))
+    segments = Segments(jnp.arange(3)[:, None], jnp.arange(3), jnp.zeros(3, int), counts)
+    tokens, is_real = jnp.arange(15).reshape(3, 5), segments.is_real(5)
+    (padded, pages), (packed, packed_pages) = (
+        forward(TINY, kernels, weights, cache, tokens, segments, budget) for budget in (None, 8)
+    )
+    np.testing.assert_array_equal(packed[is_real], padded[is_real])
+    np.testing.assert_array_equal(packed_pages[0], pages[0])
 
 
 def test_projection_kernels_work_beside_xla_attention():

@@ -11,23 +11,23 @@ from jaxspec.engine.scheduling.grammar_pool import BLOCK_WORDS
 from jaxspec.engine.scheduling.limits import Limits
 from jaxspec.grammar.tables import Grammar
 from jaxspec.sampling.grammar import STACK_SIZE, Layouts, Positions
-from jaxspec.step.admit import GrammarAdmission, GrammarBlock
+from jaxspec.step.admit import Block, GrammarAdmission
 
 ADMITTED_ROWS = 32  # one admission carries this many requests
 
 
-def blocks(grammar: Grammar, first_block: int) -> Iterator[GrammarBlock]:
+def blocks(grammar: Grammar, first_block: int) -> Iterator[Block]:
     padding = np.zeros(-grammar.size % BLOCK_WORDS, np.int32)
     words: Any = np.concatenate([*grammar.arrays, padding], axis=None, dtype=np.int32)
     for index, block in enumerate(words.reshape(-1, BLOCK_WORDS), first_block):
         start: Any = np.array(index * BLOCK_WORDS, np.int32)
-        yield GrammarBlock(start, block)
+        yield Block(start, block)
 
 
-def blank_block() -> GrammarBlock:
+def blank_block() -> Block:
     """It lies past the end of the pool, so storing it changes nothing."""
     arrays: Any = np.array(np.iinfo(np.int32).max - BLOCK_WORDS, np.int32), np.zeros(BLOCK_WORDS, np.int32)
-    return GrammarBlock(*arrays)
+    return Block(*arrays)
 
 
 def admissions(leases: list[Lease], limits: Limits) -> Iterator[GrammarAdmission]:

@@ -14,7 +14,8 @@ from jaxspec.engine.scheduling.limits import Limits, fit
 from jaxspec.images.placed import PlacedImage, rope_shifts, shift_after
 from jaxspec.sampling.rows import NO_TOKEN, Settings, Slots
 from jaxspec.sampling_params import MAX_BAD_WORD_TOKENS, MAX_BAD_WORDS, MAX_LISTED_TOKENS, MAX_STOP_TOKEN_IDS
-from jaxspec.step.admit import Admission, NewPages
+from jaxspec.specs.draft_sources import DraftSource
+from jaxspec.step.admit import Admission, Block, NewPages
 from jaxspec.step.images import ImagePlan
 from jaxspec.step.prefill import PrefillPlan
 from jaxspec.step.snapshots import SnapshotCopy
@@ -22,6 +23,7 @@ from jaxspec.step.state import Plan
 
 PIECES, PIECE_SIZE = 32, 512  # one admission carries this many pieces of this many tokens
 PAGE_ENTRIES = 512  # the number of entries in one update of the page table
+STORE_BLOCK = 256  # the number of tokens in one update of the store of outputs
 MAX_STOP_IDS = MAX_STOP_TOKEN_IDS + 32  # room for the model's end tokens as well as the user's
 
 
@@ -40,6 +42,14 @@ def new_pages(entries: list[PageEntry], limits: Limits) -> NewPages:
 def snapshot_copy(entry: SnapshotEntry) -> SnapshotCopy:
     indices: list[Any] = [np.array(index, np.int32) for index in entry]
     return SnapshotCopy(*indices)
+
+
+def store_block(start: int, tokens: list[int]) -> Block:
+    """Its padding erases the oldest stored tokens a little early."""
+    words: Any = np.full(STORE_BLOCK, NO_TOKEN, np.int32)
+    _fill(words, tokens)
+    first: Any = np.array(start, np.int32)
+    return Block(first, words)
 
 
 def prefill_shape(chunks: list[Chunk], limits: Limits) -> tuple[int, int]:
@@ -105,7 +115,8 @@ def blank_slots(rows: int, length: int) -> Slots:
         return np.full((rows, *shape), NO_TOKEN, np.int32)
 
     floats = ("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "repetition_penalty")
-    integers = ("top_k", "prompt_length", "min_length", "max_length", "prediction_length", "rope_shift")
+    lengths = ("prompt_length", "min_length", "max_length", "prediction_length")
+    integers = (*lengths, "top_k", "rope_shift", "sample_group")
     settings = Settings(
         key=zeros(np.uint32, 2),
         bias_ids=no_tokens(MAX_LISTED_TOKENS),
@@ -119,7 +130,8 @@ def blank_slots(rows: int, length: int) -> Slots:
         **{name: zeros(np.float32) for name in floats},
         **{name: zeros(np.int32) for name in integers},
     )
-    return Slots(zeros(np.int32, length), zeros(np.int32), zeros(bool), settings, zeros(np.int32, length))
+    trust = zeros(np.float32, len(DraftSource))
+    return Slots(zeros(np.int32, length), zeros(np.int32), zeros(bool), settings, zeros(np.int32, length), trust)
 
 
 def _image_plan(chunks: list[Chunk], limits: Limits, segments: int) -> ImagePlan:
@@ -158,6 +170,7 @@ def _write_settings(settings: Any, row: int, lease: Lease, vocab_size: int) -> N
         "max_length": request.max_length,
         "prediction_length": len(request.prediction),
         "rope_shift": shift_after(request.images),
+        "sample_group": request.sample_group,
         "num_logprobs": -1 if params.logprobs is None else params.logprobs,
     }
     for name, value in values.items():

@@ -24,7 +24,7 @@ from jaxspec.sampling.grammar import Grammars
 from jaxspec.sampling.rows import Slots
 from jaxspec.specs.caches import Caches, has_slot_state
 from jaxspec.specs.sharding import REPLICATED
-from jaxspec.step.admit import admit, assign_grammars, assign_pages, store_grammar
+from jaxspec.step.admit import admit, assign_grammars, assign_pages, store_grammar, store_outputs
 from jaxspec.step.decode import decode
 from jaxspec.step.prefill import prefill, prefill_drafter, score_prompts
 from jaxspec.step.snapshots import Snapshots, restore_snapshot, save_snapshot
@@ -36,6 +36,7 @@ Kind = Literal[
     "assign_pages",
     "store_grammar",
     "assign_grammars",
+    "store_outputs",
     "save_snapshot",
     "restore_snapshot",
     "decode",
@@ -58,7 +59,8 @@ class Shape(NamedTuple):
 ADMIT, ASSIGN_PAGES = Shape("admit"), Shape("assign_pages")
 STORE_GRAMMAR, ASSIGN_GRAMMARS = Shape("store_grammar"), Shape("assign_grammars")
 SAVE_SNAPSHOT, RESTORE_SNAPSHOT = Shape("save_snapshot"), Shape("restore_snapshot")
-SMALL_PROGRAMS = ADMIT, ASSIGN_PAGES, STORE_GRAMMAR, ASSIGN_GRAMMARS, SAVE_SNAPSHOT, RESTORE_SNAPSHOT
+STORE_OUTPUTS = Shape("store_outputs")
+SMALL_PROGRAMS = ADMIT, ASSIGN_PAGES, STORE_GRAMMAR, ASSIGN_GRAMMARS, STORE_OUTPUTS, SAVE_SNAPSHOT, RESTORE_SNAPSHOT
 MAX_COMPILING_THREADS = 16
 
 
@@ -80,6 +82,9 @@ def jit_steps() -> dict[Kind, Any]:
 
     def _assign_grammars(grammars: Grammars, new: PackedArrays) -> Grammars:
         return assign_grammars(grammars, new.unpack())
+
+    def _store_outputs(store: jax.Array, block: PackedArrays) -> jax.Array:
+        return store_outputs(store, block.unpack())
 
     def _save_snapshot(config: StepConfig, snapshots: Snapshots, caches: Caches, copy: PackedArrays) -> Snapshots:
         return save_snapshot(config.target, snapshots, caches, copy.unpack())
@@ -116,6 +121,7 @@ def jit_steps() -> dict[Kind, Any]:
         "assign_pages": jax.jit(_assign_pages, donate_argnames="page_table"),
         "store_grammar": jax.jit(_store_grammar, donate_argnames="grammars"),
         "assign_grammars": jax.jit(_assign_grammars, donate_argnames="grammars"),
+        "store_outputs": jax.jit(_store_outputs, donate_argnames="store"),
         "save_snapshot": jax.jit(_save_snapshot, static_argnames="config", donate_argnames="snapshots"),
         "restore_snapshot": jax.jit(_restore_snapshot, static_argnames="config", donate_argnames="state"),
         "decode": jax.jit(_decode, static_argnames=("config", "depth"), donate_argnames="state"),
@@ -185,7 +191,7 @@ class Programs:
             return ONE_GRAPH
         # FP8 kernels are too busy widening to gain from an early start, and too short for a slow host to keep up.
         has_fp8 = any(weight.dtype == FP8 for weight in self._weights.target.values())
-        if not has_fp8 and overlap_is_faster(self.config, shape.size * (shape.depth + 1)):
+        if not has_fp8 and overlap_is_faster(self.config, self.config.needs.token_budget(shape.size, shape.depth)):
             return OVERLAPPED
         return CONCURRENT if has_slot_state(self.config.target.caches()) else ONE_GRAPH
 
@@ -201,6 +207,8 @@ class Programs:
                 return trace((), (state.page_table, plan), state.page_table)
             case "store_grammar" | "assign_grammars":
                 return trace((), (self.grammar_specs, plan), self.grammar_specs)
+            case "store_outputs":
+                return trace((), (state.store, plan), state.store)
             case "save_snapshot":
                 return trace((config,), (self._snapshots, state.caches, plan), self._snapshots)
             case "restore_snapshot":
@@ -229,6 +237,8 @@ class Programs:
                 return PackedArrays.pack(grammar_plans.blank_block())
             case "assign_grammars":
                 return PackedArrays.pack(grammar_plans.blank_admission(self.limits))
+            case "store_outputs":
+                return PackedArrays.pack(plans.store_block(0, []))
             case "save_snapshot" | "restore_snapshot":
                 out_of_range = SnapshotEntry(self.limits.num_slots, self.limits.num_snapshots)
                 return PackedArrays.pack(plans.snapshot_copy(out_of_range))

@@ -18,6 +18,7 @@ from jaxspec.engine.device.programs import (
     RESTORE_SNAPSHOT,
     SAVE_SNAPSHOT,
     STORE_GRAMMAR,
+    STORE_OUTPUTS,
     Programs,
     Shape,
 )
@@ -27,6 +28,7 @@ from jaxspec.engine.scheduling.batches import Chunk, Decode, Lease, PageEntry, P
 from jaxspec.engine.scheduling.limits import Limits, fit
 from jaxspec.grammar.tables import Grammar
 from jaxspec.sampling.grammar import Grammars
+from jaxspec.sampling.rows import NO_TOKEN
 from jaxspec.specs.caches import CacheSizes, arrays_of
 from jaxspec.specs.sharding import REPLICATED
 from jaxspec.step.snapshots import Snapshots, snapshot_arrays
@@ -42,6 +44,7 @@ class Runner:
         self.grammars: Grammars | None = None  # allocated on first use, and part of the state only while a step runs
         self.programs = Programs(config, limits, dtype, weights, self.state, self.snapshots)
         self._last_plan: tuple[PackedArrays, PackedArrays] | None = None  # on the host, and on the device
+        self._store_end = 0
 
     def launch(self, batch: Prefill | Decode) -> StepOutput:
         self.assign_pages(batch.new_pages)
@@ -59,6 +62,16 @@ class Runner:
     def store_grammar(self, grammar: Grammar, first_block: int) -> None:
         for block in grammar_plans.blocks(grammar, first_block):
             self._update_grammars(STORE_GRAMMAR, PackedArrays.pack(block))
+
+    def store_outputs(self, outputs: list[list[int]]) -> None:
+        """Writes them over the oldest in the store."""
+        size = self.config.needs.store_tokens
+        tokens = [token for output in outputs for token in (*output, NO_TOKEN)][-size:]
+        for first in range(0, len(tokens), plans.STORE_BLOCK):
+            piece = tokens[first : first + plans.STORE_BLOCK]
+            block = PackedArrays.pack(plans.store_block(self._store_end, piece))
+            self.state = self.state._replace(store=self.programs[STORE_OUTPUTS](self.state.store, block))
+            self._store_end = (self._store_end + len(piece)) % size
 
     def assign_pages(self, entries: list[PageEntry]) -> None:
         for first in range(0, len(entries), plans.PAGE_ENTRIES):
@@ -95,7 +108,7 @@ class Runner:
                 self.state = program(self.weights, self.state, plan, features)
             elif shape in (SAVE_SNAPSHOT, RESTORE_SNAPSHOT):
                 self._copy_snapshot(shape, plan)
-            elif shape.kind != "score_prompts":
+            elif shape.kind in ("decode", "prefill"):
                 self.run_step(shape, plan)
         jax.block_until_ready(self.state)
 
@@ -201,7 +214,7 @@ class Runner:
         slots = plans.blank_slots(limits.num_slots, limits.max_model_len)
         page_table = np.zeros((limits.num_slots, limits.pages_for(limits.max_model_len)), np.int32)
         drafter_arrays = () if config.drafter is None else config.drafter.state_arrays(limits.page_size)
-        staged_shape = limits.max_prefill_tokens, config.target.hidden_size
+        staged_shape, stored = (limits.max_prefill_tokens, config.target.hidden_size), config.needs.store_tokens
         return State(
             slots=jax.device_put(slots, self._replicated, may_alias=False),
             page_table=jax.device_put(page_table, self._replicated, may_alias=False),
@@ -210,4 +223,5 @@ class Runner:
             ),
             drafter=allocate(drafter_arrays, sizes, config.mesh, config.drafter_shards),
             staged_images=None if self.images is None else jnp.zeros(staged_shape, self.dtype, device=self._replicated),
+            store=jnp.full(stored, NO_TOKEN, jnp.int32, device=self._replicated) if stored else None,
         )

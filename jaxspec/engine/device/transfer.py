@@ -59,7 +59,7 @@ class PackedArrays:
 class StepOutput(NamedTuple):
     """What a step emitted, still on the device. The host fetches the logprobs only if a request wants them."""
 
-    tokens: PackedArrays  # the tokens, drafts and finish codes of `Emitted`
+    tokens: PackedArrays  # the tokens, drafts, finish codes and sources of `Emitted`
     logprobs: PackedArrays
     prompt_logprobs: PackedArrays | None = None
 
@@ -69,7 +69,7 @@ class OutputBuffers(NamedTuple):
     logprobs: Array
 
     def fill(self, emitted: Emitted) -> StepOutput:
-        parts = (emitted.tokens, emitted.drafts, emitted.finish), emitted.logprobs
+        parts = (emitted.tokens, emitted.drafts, emitted.finish, emitted.sources), emitted.logprobs
         return StepOutput(*map(_write_into, self, map(PackedArrays.pack, parts)))
 
 
@@ -79,7 +79,7 @@ def reserve_outputs(plan: Any, positions: int) -> tuple[Any, OutputBuffers]:
     XLA would otherwise use their memory for values that are dead before the outputs are written.
     """
     # Allocate one extra int32. XLA replaces a buffer that is overwritten whole, which would undo the reservation.
-    sizes = 2 * positions + 1, (2 + 2 * MAX_LOGPROBS) * positions + 1
+    sizes = 3 * positions + 1, (2 + 2 * MAX_LOGPROBS) * positions + 1
     return lax.optimization_barrier((plan, OutputBuffers(*(jnp.zeros(size, jnp.int32) for size in sizes))))
 
 

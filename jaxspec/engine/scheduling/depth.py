@@ -1,5 +1,6 @@
 """Chooses the depth of each step: the number of drafts for each row."""
 
+import bisect
 import statistics
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
@@ -8,6 +9,7 @@ from jaxspec.engine.scheduling.limits import Limits, fit
 
 DEPTHS = (0, 1, 3, 7)  # the choices are few, because each needs its own compiled programs
 FIRST_DEPTH = 3
+LOOKUP_DEPTH = 15  # a further choice where rows share a budget, since only those with a long match use it
 CHEAP_TOKENS = 256  # up to this many tokens, a step on a GPU takes little longer than with one
 MAX_ADAPTIVE_TOKENS = 1024  # beyond this, each draft costs as much as a plain token, so depth rarely helps
 
@@ -19,6 +21,7 @@ STEPS_UNTIL_STALE = 2000  # older step times are forgotten
 SWITCH_MARGIN = 1.02  # another depth must be this much faster than the current one
 
 IsCompiled = Callable[[int, int, int], bool]  # takes rows, depth and context
+TokenBudget = Callable[[int, int], int]  # takes rows and depth
 
 
 class FixedDepth:
@@ -55,13 +58,19 @@ class AdaptiveDepth(FixedDepth):
     """
 
     def __init__(
-        self, max_depth: int, is_compiled: IsCompiled, limits: Limits, compile_seconds: Callable[[], float]
+        self,
+        max_depth: int,
+        is_compiled: IsCompiled,
+        limits: Limits,
+        compile_seconds: Callable[[], float],
+        token_budget: TokenBudget = lambda rows, depth: rows * (depth + 1),
     ) -> None:
         super().__init__(max_depth, is_compiled)
-        self.limits, self.compile_seconds = limits, compile_seconds
+        self.limits, self.compile_seconds, self.token_budget = limits, compile_seconds, token_budget
         self.depth = min(FIRST_DEPTH, max_depth)
         self.steps = self.last_observed = self.steps_without_drafts = 0
         self.tried, self.passed = [0.0] * max_depth, [0.0] * max_depth  # by draft position
+        self.cut_depth: int | None = None  # the depth of the last recorded step, if its budget could leave drafts out
         self.times: dict[tuple[int, int], dict[int, deque[float]]] = defaultdict(dict)  # by size_class, then depth
         self.timed_at: dict[tuple[tuple[int, int], int], int] = {}
         self.seconds_lost = 0.0  # the time lost so far because a faster depth is not compiled
@@ -102,6 +111,10 @@ class AdaptiveDepth(FixedDepth):
                 counts[count] += 1
             kept = DECAY ** (self.steps - self.last_observed)
             self.last_observed = self.steps
+            # What one depth's budget left out would pass for rejections at another depth.
+            if self.cut_depth not in (None, depth):
+                kept = 0
+            self.cut_depth = depth if self._share(rows, depth) < depth else None
             for i in range(self.max_depth):
                 self.tried[i] = self.tried[i] * kept + (sum(counts[i:]) if i < depth else 0)
                 self.passed[i] = self.passed[i] * kept + sum(counts[i + 1 :])
@@ -113,7 +126,7 @@ class AdaptiveDepth(FixedDepth):
         measured = self._measured_times(self._size_class(rows, context))
         if not compiled or current not in measured:
             return current
-        tokens = self._expected_tokens()
+        tokens = self._tokens_within_budget(rows, current, depths)
         speed = {depth: tokens[depth] / _optimistic_time(depth, measured) for depth in depths}
         speed[current] *= SWITCH_MARGIN
         best, best_compiled = (max(choices, key=speed.__getitem__) for choices in (depths, compiled))
@@ -123,6 +136,25 @@ class AdaptiveDepth(FixedDepth):
             return best_compiled
         self.seconds_lost = 0.0
         return best
+
+    def _tokens_within_budget(self, rows: int, current: int, depths: list[int]) -> dict[int, float]:
+        """Tokens per step at each depth, if the rows share a budget.
+
+        A draft that the budget left out looks like a rejected one. So while the budget is tight, other depths are also
+        estimated from the acceptance rate that explains the tokens seen, if every row had an equal share.
+        """
+        by_position, share = self._expected_tokens(), {depth: self._share(rows, depth) for depth in depths}
+        tokens = {depth: min(by_position[depth], 1 + share[depth]) for depth in depths}
+        if share[current] == current:
+            return tokens
+        rate = bisect.bisect(range(1, 99), tokens[current], key=lambda rate: _tokens(rate / 100, share[current])) / 100
+        return {
+            depth: (max if depth >= current else min)(tokens[depth], _tokens(rate, share[depth])) for depth in depths
+        }
+
+    def _share(self, rows: int, depth: int) -> float:
+        """The mean number of drafts that a row can get."""
+        return min(depth, self.token_budget(fit(self.limits.row_buckets, rows), depth) / rows - 1)
 
     def _expected_tokens(self) -> Sequence[float]:
         """Tokens per step at each depth. With little data, a position gets the acceptance rate of the one before."""
@@ -142,6 +174,11 @@ class AdaptiveDepth(FixedDepth):
     def _size_class(self, rows: int, context: int) -> tuple[int, int]:
         """Groups the steps that cost about the same: one bucket of rows, and contexts within a factor of four."""
         return fit(self.limits.row_buckets, rows), (context // 256).bit_length() // 2
+
+
+def _tokens(rate: float, drafts: float) -> float:
+    """Tokens per step if each draft is accepted at this rate."""
+    return (1 - rate ** (drafts + 1)) / (1 - rate)
 
 
 def _optimistic_time(depth: int, measured: dict[int, float]) -> float:

@@ -71,7 +71,7 @@ class Scheduler:
         lease.least_pending -= 1
         lease.most_pending -= 1 + depth
         if drafted or self.drafter.observes_every_step:
-            lease.drafter_confirmed = length - 2
+            lease.drafter_confirmed = length - (depth + 1 if self.drafter.rereads_round else 2)
         self._publish_and_release(lease, written=length - 1)
 
     def release(self, request: Request) -> None:
@@ -188,10 +188,12 @@ class Scheduler:
 
         catch_up = []
         for lease in leases:
-            if lease.drafter_behind and depth > 0:
+            is_too_shallow = lease.feeds_drafter and self.drafter.rereads_round and depth < lease.last_depth
+            if (lease.drafter_behind or is_too_shallow) and depth > 0:
                 start = max(lease.drafter_confirmed, lease.prefill_end)
                 catch_up.append(Chunk(lease, start, lease.length_bound - 1))
             lease.drafter_behind = lease.feeds_drafter and depth == 0 and not self.drafter.observes_every_step
+            lease.last_depth = depth
             lease.least_pending += 1
             lease.most_pending += 1 + depth
         return Decode(leases, depth, context, catch_up, self._take_unsent_pages(), self.grammars.in_use)
