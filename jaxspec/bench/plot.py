@@ -1,13 +1,18 @@
-"""Draws the step benchmark's rows as shares of their floors."""
+"""Checks and saves any benchmark's plot, and draws the step benchmark's rows as shares of their floors."""
 
 import importlib
+import os
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxspec.bench.models import Row
 from jaxspec.text.terminal import printable
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 SUFFIXES = (".png", ".svg")
 # Rows that agree in these columns do the same work, and so have the same floor.
@@ -23,10 +28,23 @@ def check(path: Path) -> None:
         raise ValueError(f"a plot's name must end in {' or '.join(SUFFIXES)}, not {path.name!r}")
     if not path.parent.is_dir():
         raise ValueError(f"there is no folder {str(path.parent)!r} for the plot")
+    if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise ValueError(f"the plot cannot be written to {str(path)!r}")
     try:
         importlib.import_module("matplotlib")
     except ImportError:
         raise ValueError('plotting needs matplotlib; install the extra `plot`: pip install ".[plot]"') from None
+
+
+@contextmanager
+def saved_figure(path: Path, **options: Any) -> Iterator["Figure"]:
+    """Gives an empty figure, and saves it once it is drawn."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    with matplotlib.rc_context(STYLE):
+        yield (figure := Figure(**options))
+        figure.savefig(path, dpi=150, bbox_inches="tight", metadata={"Date": None})
 
 
 def plot(rows: Sequence[Row], path: Path) -> None:
@@ -34,8 +52,6 @@ def plot(rows: Sequence[Row], path: Path) -> None:
     check(path)
     if not rows:
         raise ValueError("there are no rows to plot")
-    import matplotlib
-    from matplotlib.figure import Figure
 
     groups: dict[tuple[object, ...], list[Row]] = {}
     for row in rows:
@@ -49,8 +65,7 @@ def plot(rows: Sequence[Row], path: Path) -> None:
     ]
     title, labels = _title_and_labels(rows)
 
-    with matplotlib.rc_context(STYLE):
-        figure = Figure(figsize=(6, 0.4 + 0.4 * len(rows)))
+    with saved_figure(path, figsize=(6, 0.4 + 0.4 * len(rows))) as figure:
         axes = figure.subplots()
         bars = axes.barh(
             range(len(rows)), shares, 0.65, color=[PEER_COLOR if _is_peer(row) else JAXSPEC_COLOR for row in rows]
@@ -62,7 +77,6 @@ def plot(rows: Sequence[Row], path: Path) -> None:
         axes.set(xlim=(0, max(100, *shares) + 15), ylim=(len(rows) - 0.4, -0.6), xlabel="Share of the floor (%)")
         axes.set_title(title, fontsize=10)
         axes.spines[["top", "right"]].set_visible(False)
-        figure.savefig(path, dpi=150, bbox_inches="tight", metadata={"Date": None})
 
 
 def _floor_key(row: Row) -> tuple[object, ...]:

@@ -13,20 +13,25 @@ SHARED_COLUMNS = ("workload", "device", "shape", "weights", "dtype", "kernels", 
 def report(rows: Iterable[Row], json_file: Path | None) -> list[Row]:
     saved: list[Row] = []
     heading = None
-
-    def save() -> None:
-        if json_file is not None:
-            json_file.write_text(json.dumps(saved, indent=2) + "\n")
-
-    if json_file is not None:
-        json_file.open("a").close()  # An unwritable file then fails before the benchmark runs.
+    check_writable(json_file)
     for row in rows:
         if (current := _format_columns(row, SHARED_COLUMNS)) != heading:
             print(heading := current)
         print("  " + _format_columns(row, [name for name in row if name not in SHARED_COLUMNS]), flush=True)
         saved.append(row)
-        save()
+        save_rows(saved, json_file)
     return saved
+
+
+def check_writable(json_file: Path | None) -> None:
+    """Raises OSError if the rows cannot be saved, so that this is known before the benchmark runs."""
+    if json_file is not None:
+        json_file.open("a").close()
+
+
+def save_rows(rows: list[Row], json_file: Path | None) -> None:
+    if json_file is not None:
+        json_file.write_text(json.dumps(rows, indent=2) + "\n")
 
 
 def _format_columns(row: Row, names: Iterable[str]) -> str:

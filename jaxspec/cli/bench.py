@@ -8,10 +8,15 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from jaxspec.cli.bench_drafters import drafters
 from jaxspec.cli.options import json_object
 from jaxspec.config import MAX_DEPTH
 
-app = typer.Typer(help="Measure speed, with random weights and synthetic acceptance.", no_args_is_help=True)
+app = typer.Typer(
+    help="Measure speed: of drafters on your prompts, or of the engine with random weights and synthetic acceptance.",
+    no_args_is_help=True,
+)
+app.command()(drafters)
 
 SHAPE_HELP = (
     "llama-3.1-8b, llama-3.2-1b, qwen3-8b, qwen3.5-27b, qwen3.5-27b-fp8, smollm2-135m, or a model's hub id or folder"
