@@ -43,7 +43,7 @@ def main() -> None:
         "auto, lookup only": (lookup, [True]),
         "ngram": (lookup | {"method": "ngram"}, [False]),
     }
-    plain = {}
+    plain: dict[tuple[str, bool], list[list[int]]] = {}
     for label, (config, passes) in drafters.items():
         with LLM(args.target, speculative_config=config, dtype="float32", max_num_seqs=8, max_model_len=512) as llm:
             for is_second_pass in passes:

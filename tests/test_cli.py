@@ -52,6 +52,17 @@ def test_a_mistake_gets_one_line(capsys, arguments, cause):
     assert cause in line
 
 
+@pytest.mark.parametrize(
+    ("config", "method"),
+    [("{}", "auto"), ('{"prompt_lookup_max": 3}', "ngram"), ('{"rejection_sample_method": "standard"}', "ngram")],
+)
+def test_generate_drafts_with_auto_unless_an_option_needs_ngram(monkeypatch, config, method):
+    frontend = Mock(side_effect=ValueError("not loaded"))
+    monkeypatch.setattr("jaxspec.frontend.Frontend", frontend)
+    run("generate", "hi", "--speculative-config", config)
+    assert frontend.call_args.args[0].speculative_config.method == method
+
+
 @pytest.mark.parametrize("library", [np, jnp], ids=["host", "device"])
 def test_a_failed_allocation_gets_one_line(capsys, monkeypatch, tiny_model, library):
     monkeypatch.setattr(build, "load_weights", lambda *_: library.zeros(2**60, np.uint8).sum())

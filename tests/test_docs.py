@@ -24,7 +24,8 @@ from tests.tiny import HEADS
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 # Installing and testing are what CI itself does. The scripts run for minutes, and a server until it is stopped.
-NOT_RUN = re.compile(r"jaxspec serve|-m venv|pip install|pytest|train_tiny\.py|batch_job\.py|fp8_perplexity\.py")
+# A stand-in's temporary folder has "pytest-" in its path.
+NOT_RUN = re.compile(r"jaxspec serve|-m venv|pip install|pytest(?!-)|train_tiny\.py|batch_job\.py|fp8_\w+\.py")
 SHELL = """
 jaxspec() {
     case $1 in

@@ -42,7 +42,7 @@ def by_source(rounds):
 def mixed_requests():
     """Half of them repeat one token, so that lookups are accepted far past the learned drafts."""
     prompts = [Job(text(5 + i, seed=i)).prompt for i in range(12)]
-    options = [{"logit_bias": {7: 9}, "frequency_penalty": 0.1}, {"n": 2}, {"logit_bias": {9: 8}}, {"top_k": 3}]
+    options = [{"logit_bias": {7: 25}, "frequency_penalty": 0.5}, {"n": 2}, {"logit_bias": {9: 14}}, {"top_k": 3}]
     common = {"ignore_eos": True, "logprobs": 0}
     return prompts, [SamplingParams(seed=i, max_tokens=60 - 3 * i, **common, **options[i % 4]) for i in range(12)]
 

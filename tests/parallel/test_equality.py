@@ -66,6 +66,13 @@ def test_the_trained_family(drafter, shards):
 
 
 @slow
+@pytest.mark.parametrize("drafter", ["draft", "eagle3"])
+def test_auto_with_a_budget_and_a_store(drafter):
+    speculative = ("method", "auto"), ("num_speculative_tokens", 31), ("store_tokens", 1024)
+    check_equal(2, FAMILY / "target", FAMILY / drafter, speculative, max_num_seqs=3)
+
+
+@slow
 def test_requests_with_grammars():
     speculative = {"model": FAMILY / "eagle3", "num_speculative_tokens": 3}
     params = [
