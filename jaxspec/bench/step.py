@@ -103,7 +103,7 @@ def time_steps(llm: LLM, batch: int, context: int, depth: int, steps: int, runs:
     leases = []
     for slot in range(batch):
         prompt = rng.integers(runner.config.target.vocab_size, size=context).tolist()
-        request = Request(prompt, SamplingParams(temperature=0), length, noise_key=slot, sample_group=1 + slot)
+        request = Request(prompt, SamplingParams(temperature=0), length, noise_key=slot)
         request.synthetic_rates = speculative.synthetic_rates if speculative else ()
         leases.append(Lease(request, slot, context, context, feeds_drafter=True))
     pages = rng.permutation(batch * limits.pages_for(length)).reshape(batch, -1)

@@ -60,7 +60,8 @@ class AutoDrafter(Drafter):
             max_depth=None,
             reads_predictions=True,
             store_tokens=self.store_tokens,
-            searched_tokens=(self.learned_tokens + 1) * max(self.store_tokens, SIBLINGS * SIBLING_TOKENS),
+            searches=self.learned_tokens + 1,
+            searched_tokens=max(self.store_tokens, SIBLINGS * SIBLING_TOKENS),
             rates_drafts=True,
             rereads_round=needs.has_cache and not needs.observes_every_step,
         )

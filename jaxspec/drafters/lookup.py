@@ -17,7 +17,6 @@ from jaxspec.drafters.matching import START, expected_in_prediction, match_lengt
 from jaxspec.sampling.chunks import argmax
 from jaxspec.sampling.rows import NO_TOKEN, Rows, scan_widths
 from jaxspec.specs.draft_sources import DraftSource
-from jaxspec.specs.token_batch import prefix_sums
 
 WINDOW = 16  # a longer match is hardly more likely to continue
 SIBLINGS, SIBLING_TOKENS = 7, 1024  # a row searches the last tokens of this many other samples of its prompt
@@ -115,14 +114,19 @@ def _cut(text: Int[Array, "rows size"], lengths: Int[Array, "rows"]) -> Int[Arra
 def _sibling_slots(rows: Rows) -> Array:
     """For each row and slot, whether it holds another sample of the row's prompt. That sample may have finished."""
     groups = rows.table.settings.sample_group
-    return (groups == rows.gather(groups)[:, None]) & (jnp.arange(len(groups)) != rows.slots[:, None])
+    return (groups == rows.gather(groups)[:, None]) & (groups > 0) & (jnp.arange(len(groups)) != rows.slots[:, None])
 
 
 def _sibling_text(rows: Rows, is_sibling: Array) -> Int[Array, "rows size"]:
     """The siblings' last tokens end to end, with a NO_TOKEN after each."""
     table = rows.table
     count, size = min(SIBLINGS, len(table.lengths)), min(SIBLING_TOKENS, rows.context)
-    slots = (prefix_sums(is_sibling)[:, None] <= jnp.arange(count)[:, None]).sum(axis=-1)
+    every_slot, picked = jnp.arange(len(table.lengths)), [jnp.full((len(is_sibling), 1), -1)]
+    for _ in range(count):  # The next sibling's slot, or one past the last slot.
+        picked.append(
+            jnp.where(is_sibling & (every_slot > picked[-1]), every_slot, len(every_slot)).min(1, keepdims=True)
+        )
+    slots = jnp.concatenate(picked[1:], axis=1)
     lengths = table.lengths.at[slots].get(mode="fill", fill_value=0)[..., None]
     positions = jnp.maximum(lengths - size + 1, 0) + jnp.arange(size)
     tokens = table.tokens.at[slots[..., None], positions].get(mode="clip")

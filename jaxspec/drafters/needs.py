@@ -16,7 +16,9 @@ class DrafterNeeds:
     has_kernels_in_cond: bool = False  # Pallas kernels run inside a `lax.cond`, which limits how a step is launched
     reads_predictions: bool = False
     store_tokens: int = 0  # the size of the store of earlier outputs that it searches
-    searched_tokens: int = 0  # how many positions outside its own text each row compares, for the memory budget
+    # For the memory budget: how many searches a row makes at once, and the longest text of others that it searches.
+    searches: int = 0
+    searched_tokens: int = 0
     rates_drafts: bool = False  # it gives each draft's source and chance, so rows can share a budget of tokens
     rereads_round: bool = False  # it caches a round's tokens only in the next round, and only if that is as deep
 

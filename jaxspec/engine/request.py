@@ -85,7 +85,7 @@ class Request:
     detokenizer: Detokenizer | None = None  # Set only for a stream or a request with stop strings.
     token_text: Callable[[int], str] | None = None  # Gives logprobs their `decoded_token`, if text is wanted.
     prompt_id: object = field(default_factory=object)  # The samples of one prompt have the same.
-    sample_group: int = 1  # Requests with the same may draft from each other's text. Empty slots have 0.
+    sample_group: int = 0  # Requests with the same, unless it is 0, may draft from each other's text.
     rounds: list[Round] | None = None  # If it is a list, it gets every round. Read it once the request has finished.
     system_length: int = 0  # How many tokens precede a chat's first user message, if the prefix cache needs to know.
     streams: bool = False  # Whether each step gives an update. Otherwise only the last one does.

@@ -1,5 +1,6 @@
 """Opens a drafter's checkpoint, of whatever kind it is, and checks that it fits the target."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,11 +10,14 @@ from jaxspec.loading.checkpoint import Checkpoint, naming_in_errors, open_checkp
 from jaxspec.loading.draft_nets.config import parse_draft_net_config
 from jaxspec.loading.draft_nets.kind import DRAFT_NET_METHODS, detect_method, may_be_draft_net
 from jaxspec.loading.draft_nets.tensors import has_one_midlayer, match_draft_net_tensors, with_standard_names
-from jaxspec.loading.files.hub import fetch_folder, fetch_subfolder
-from jaxspec.loading.files.weight_files import draft_net_tensors, listed_tensor_names
+from jaxspec.loading.files.hub import fetch_files, fetch_folder, fetch_subfolder
+from jaxspec.loading.files.weight_files import SINGLE_FILE, draft_net_tensors, listed_tensor_names
 from jaxspec.loading.native.checkpoint import MTP_FOLDER, is_native
 from jaxspec.models.base import Model
 from jaxspec.models.draft_config import MTP_PREFIX, DraftNetConfig
+from jaxspec.specs.caches import has_slot_state
+
+logger = logging.getLogger("jaxspec")
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 
@@ -23,12 +27,7 @@ def open_drafter_of(target: Checkpoint[Model], speculative: SpeculativeConfig | 
     if speculative is None or speculative.method == "ngram":
         return None
     if speculative.method == "auto":
-        if speculative.model is not None or open_mtp_head(target) is not None:
-            return open_drafter_of(target, speculative.of_learned)
-        for name in ("num_learned_tokens", "rope_theta", _TAPS):
-            if getattr(speculative, name) is not None:
-                raise ValueError(f"{name} needs a head or a draft model, and {target.name!r} has no MTP head")
-        return None
+        return _open_learned_drafter(target, speculative)
     if speculative.method != "mtp":
         return open_drafter(speculative, target.config)
     holder = target if speculative.model is None else open_checkpoint(speculative.model, speculative.revision)
@@ -36,6 +35,33 @@ def open_drafter_of(target: Checkpoint[Model], speculative: SpeculativeConfig | 
         if (head := open_mtp_head(holder)) is None:
             raise ValueError("method 'mtp' needs an MTP head, and this checkpoint has none; use another drafter")
         return replace(head, config=_fit_to_target(head.config, speculative, target.config))
+
+
+def _open_learned_drafter(target: Checkpoint[Model], speculative: SpeculativeConfig) -> Checkpoint | None:
+    """What `auto` combines with lookups. A model that cannot draft itself may still lend its MTP head."""
+    options = speculative.of_learned
+    if speculative.model is not None:
+        named = open_drafter(options, target.config)
+        lends_head = has_slot_state(named.config.caches()) and _has_usable_mtp_head(named)
+        return open_drafter_of(target, replace(options, method="mtp")) if lends_head else named
+    if _has_usable_mtp_head(target):
+        return open_drafter_of(target, options)
+    for name in ("num_learned_tokens", "rope_theta", _TAPS):
+        if getattr(speculative, name) is not None:
+            raise ValueError(f"{name} needs a head or a draft model, and {target.name!r} has no usable MTP head")
+    return None
+
+
+def _has_usable_mtp_head(model: Checkpoint[Model]) -> bool:
+    try:
+        if model.config.mtp_head() is None:
+            return False
+    except ValueError as error:
+        logger.warning("the MTP head of %r is not used: %s", model.name, error)
+        return False
+    if not is_native(model.folder) and listed_tensor_names(model.folder) is None:
+        fetch_files(model.name, model.folder, [SINGLE_FILE])  # Only the file itself can tell whether it has the head.
+    return open_mtp_head(model) is not None
 
 
 def open_mtp_head(model: Checkpoint[Model]) -> Checkpoint[DraftNetConfig] | None:

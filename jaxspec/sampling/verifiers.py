@@ -138,6 +138,7 @@ class SyntheticVerifier(Verifier):
         coin = uniform(rows.settings.key, Stream.ACCEPT, rows.next_positions(1), jnp.arange(1))[..., 0]
         rates = rows.settings.synthetic_rates[:, :depth]
         # Missing drafts become token 0, so that the given rates hold even when a lookup finds nothing.
+        # A step with a budget does not run such drafts, and `advance` then keeps none of them.
         filled = Drafts(jnp.maximum(drafts.tokens, 0))
         own = sample(logits, drafts.tokens, rows)
         scored = process(logits, drafts.tokens, rows) if self.scores_processed else logits

@@ -63,10 +63,15 @@ class TokenBatch:
         return flat[: self.tokens.size].reshape(*self.tokens.shape, *flat.shape[1:])
 
     def map_real(self, function: Callable[[Array], Array], per_token: Array) -> Array:
-        """Applies a function that treats each token alone, without spending it on what the budget leaves out."""
+        """Applies a function that treats each token alone, without spending it on what the budget leaves out.
+
+        Padding repeats its segment's first result. Logits of zero would tie, and defeat the sampler's shortlists.
+        """
         if self.budget in (None, self.tokens.size):
             return function(per_token)
-        return self.unflatten(function(self.flatten(per_token, "xla")))
+        results, counts = function(self.flatten(per_token, "xla")), self.segments.counts
+        offsets = jnp.where(self.segments.is_real(self.width), jnp.arange(self.width), 0)
+        return results.at[(prefix_sums(counts) - counts)[:, None] + offsets].get(mode="clip")
 
 
 def prefix_sums(values: Array) -> Array:

@@ -1,14 +1,19 @@
 """The `auto` drafter in a whole engine, with enough rows that they must share a budget of tokens."""
 
+import json
 from collections import Counter
 
 import numpy as np
 import pytest
 
 from jaxspec import LLM, SamplingParams
+from jaxspec.config import SpeculativeConfig
+from jaxspec.loading.checkpoint import open_checkpoint
+from jaxspec.loading.drafter import open_drafter_of
 from jaxspec.specs.draft_sources import DraftSource
 from tests.engine.harness import SIZES, Job, Recorder, loop_of, metrics_of, script_depths, text, tokens_of
 from tests.hybrid.harness import assert_same, with_pages
+from tests.tiny import write_hybrid
 
 CROWD = SIZES | {"max_num_seqs": 8, "max_model_len": 96, "num_gpu_blocks_override": 192}
 DEPTH, BUDGET = 15, 64
@@ -124,6 +129,16 @@ def test_the_budget_goes_to_the_rows_that_use_it(tiny_model, tiny_draft):
         np.mean([round.drafted for each in half for round in each[3:6]]) for half in (rounds[::2], rounds[1::2])
     )
     assert bad < 2 < 11 < good  # An equal share is 7.
+
+
+def test_a_target_whose_head_cannot_run_only_looks_up_or_borrows_one(tiny_hybrid, tmp_path, caplog):
+    path = write_hybrid(tmp_path) / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"mtp_num_hidden_layers": 2}))
+    target = open_checkpoint(str(tmp_path))
+    assert open_drafter_of(target, SpeculativeConfig(method="auto")) is None
+    assert "mtp_num_hidden_layers" in caplog.text
+    borrowed = open_drafter_of(target, SpeculativeConfig(method="auto", model=str(tiny_hybrid)))
+    assert (borrowed.folder, borrowed.config.method) == (tiny_hybrid, "mtp")
 
 
 def test_it_adapts_up_to_the_depth_of_a_long_lookup(tiny_model):

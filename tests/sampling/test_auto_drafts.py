@@ -8,7 +8,9 @@ from jaxspec import SamplingParams
 from jaxspec.drafters.lookup import WINDOW, look_up
 from jaxspec.sampling.rows import NO_TOKEN
 from jaxspec.sampling.verifiers import Drafts
+from jaxspec.specs.token_batch import TokenBatch
 from jaxspec.step.budget import share_budget
+from jaxspec_kernels.attention import Segments
 from tests.sampling.slots import all_rows, make_request, make_slots
 
 DEPTH = 5
@@ -26,7 +28,7 @@ def test_each_search_continues_the_longest_match_of_the_text_and_the_drafts_befo
     random = np.random.default_rng(0)
     whole = [random.integers(1 + row % 3, size=30).tolist() for row in range(120)]
     texts, learned = [text[: 2 + row // 5] for row, text in enumerate(whole)], random.integers(2, size=(120, 2))
-    requests = [make_request(text[:1], text[1:], SamplingParams(), sample_group=1 + i) for i, text in enumerate(texts)]
+    requests = [make_request(text[:1], text[1:], SamplingParams()) for text in texts]
     slots = make_slots(requests, vocab=4, length=30)._replace(tokens=np.array(whole, np.int32))  # with leftovers
     found = jax.jit(lambda slots: look_up(all_rows(slots), jnp.asarray(learned), DEPTH, jnp.zeros(120, int))[0])(slots)
     for text, drafts, tokens, matched in zip(texts, learned.tolist(), *map(np.array, found[:2]), strict=True):
@@ -50,3 +52,9 @@ def test_a_budget_goes_to_the_drafts_that_are_likeliest_to_count():
         assert (granted <= lengths).all()
         assert granted.sum() == min(budget - rows, lengths.sum())
         assert chances[runs].min(initial=1) >= chances[exists & ~runs].max(initial=0)
+
+
+def test_positions_that_the_budget_left_out_repeat_a_result_of_their_own_row():
+    tokens, rows = 1 + jnp.arange(12).reshape(3, 4), jnp.arange(3)
+    batch = TokenBatch(tokens, Segments(rows[:, None], rows, rows, jnp.array([2, 1, 4])), budget=8)
+    assert batch.map_real(jnp.negative, tokens).tolist() == [[-1, -2, -1, -1], [-5] * 4, [-9, -10, -11, -12]]

@@ -39,6 +39,7 @@ class DrafterMemory(NamedTuple):
     state: ArraySpecs = ()
     placement: Placement = DEFAULT_PLACEMENT
     fp8_copies: tuple[WeightSpec, ...] = ()  # of the target's weights
+    searches: int = 0  # This and the next are as in `DrafterNeeds`.
     searched_tokens: int = 0
 
 
@@ -92,7 +93,8 @@ def plan_limits(
         "logits": max(step_tokens, SCORED_SEGMENTS * SEGMENT_WIDTH) * target.vocab_size * 4 * LOGIT_COPIES,
         "activations": activations,
         "grammars": POOL_BYTES,
-        "slots": slots * ((max_len + drafter.searched_tokens) * BYTES_PER_POSITION + slot_bytes),
+        "slots": slots * (max_len * BYTES_PER_POSITION + slot_bytes),
+        "lookups": slots * drafter.searches * (max_len + drafter.searched_tokens) * 4,  # a score for each position
     }
     if target.vision is not None:
         largest_image = min(max_image_tokens, max_len)

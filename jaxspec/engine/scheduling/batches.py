@@ -35,7 +35,7 @@ class Lease:
 
     drafter_confirmed: int = 0  # how many positions the drafter's cache is known to hold
     drafter_behind: bool = False  # a step ran without the drafter, so its cache must be filled before it drafts
-    last_depth: int = 0
+    last_depth: int = 0  # of its latest decoding step
 
     @property
     def length_bound(self) -> int:

@@ -229,7 +229,7 @@ class Scheduler:
         """Adds the full pages among the first `written` positions to the prefix cache, and frees a finished request."""
         request = lease.request
         if self.caches_prefixes and request.finish_reason != "error":
-            if lease.feeds_drafter:  # a drafter may write the last two positions again in its next round
+            if lease.feeds_drafter:  # a drafter's latest positions may still hold rejected drafts
                 written = min(written, lease.drafter_confirmed, len(request.tokens) - 2)
             if self.limits.num_snapshots:  # the pages after the last snapshot could not be restored
                 written = min(written, max(lease.snapshot_positions, default=0))
