@@ -139,8 +139,9 @@ def _read(spec: WeightSpec, parts: list[StoredTensor], dtype: DTypeLike) -> tupl
     """A weight's values, and its scales if it stays in FP8."""
     # Join in NumPy, since XLA would compile for each shape. The result is a new array, so JAX need not copy it.
     if (scale_shape := stored_scale_shape(spec, parts)) is not None:
-        return np.concatenate([part.read() for part in parts]), joined_scales(spec, parts, scale_shape)
-    return np.concatenate([read_widened(part) for part in parts], dtype=spec.dtype or dtype, casting="unsafe"), None
+        return spec.arrange(np.concatenate([part.read() for part in parts])), joined_scales(spec, parts, scale_shape)
+    joined = np.concatenate([read_widened(part) for part in parts], dtype=spec.dtype or dtype, casting="unsafe")
+    return spec.arrange(joined), None
 
 
 def _end_token_ids(raw: Json) -> frozenset[int]:

@@ -26,6 +26,8 @@ def with_scales(stored: Mapping[str, StoredTensor], config: Fp8Config | None) ->
         return dict(stored)
     tensors = {name: tensor for name, tensor in stored.items() if name.rpartition(".")[2] not in _ACTIVATION_SCALES}
     for name, tensor in stored.items():
+        if tensor.dtype == FP8_TYPE and len(tensor.shape) == 3:
+            raise ValueError(f"tensor {tensor.name!r} is FP8 with three axes; FP8 experts must each have their own")
         if tensor.dtype == FP8_TYPE and len(tensor.shape) == 2:
             scale_name = next((name + suffix for suffix in _SCALE_SUFFIXES if name + suffix in tensors), None)
             if scale_name is None:
@@ -51,7 +53,8 @@ def usual_scale_shape(spec: WeightSpec, config: Fp8Config) -> Shape | None:
 
 def joined_scales(spec: WeightSpec, parts: Sequence[StoredTensor], shape: Shape) -> np.ndarray:
     block = spec.shape[0] // shape[0], spec.shape[1] // math.prod(shape[1:])
-    return np.concatenate([_scale_grid(part, block) for part in parts]).reshape(shape)
+    joined = np.concatenate([_scale_grid(part, block) for part in parts]).reshape(shape)
+    return joined[np.concatenate(spec.row_order)[:: block[0]] // block[0]] if spec.row_order else joined
 
 
 def read_widened(tensor: StoredTensor) -> np.ndarray:
@@ -78,9 +81,10 @@ def _grid_shape(tensor: StoredTensor, block: Block) -> Shape:
 
 
 def _scale_shape(spec: WeightSpec, blocks: Sequence[Block]) -> Shape:
-    """The coarsest even grid in which no block straddles two stored blocks or two tensors."""
+    """The coarsest even grid in which no block straddles two stored blocks, two tensors or two runs of rows."""
     outputs, inputs = spec.shape
-    rows = math.gcd(*(block[0] for block in blocks), *(source.shape[0] for source in spec.sources))
+    runs = [*(source.shape[0] for source in spec.sources), *map(len, spec.row_order)]
+    rows = math.gcd(*(block[0] for block in blocks), *runs)
     columns = math.gcd(inputs, *(min(block[1], inputs) for block in blocks))
     return (outputs,) if columns == inputs else (outputs // rows, inputs // columns)
 

@@ -26,7 +26,8 @@ def match_tensors(network: Network, stored: Tensors) -> Matched:
                 f"tensor {tensor.name!r} is {tensor.dtype}, not F16, BF16 or F32; "
                 "quantized weights must be a model's F8_E4M3 matrices, declared by its quantization_config"
             )
-    expected = dict(source for spec in specs for source in spec.sources)
+    sources = {spec.name: spec.sources_among(tensors) for spec in specs}
+    expected = dict(source for each in sources.values() for source in each)
     if missing := expected.keys() - tensors.keys():
         lacks_only_tower = all(name.startswith(PUBLISHED_PREFIX) for name in missing)
         advice = "; set language_model_only to do without the vision tower" if lacks_only_tower else ""
@@ -41,7 +42,7 @@ def match_tensors(network: Network, stored: Tensors) -> Matched:
             raise ValueError(
                 f"{copy.name!r} differs from the embedding; set tie_word_embeddings to false in config.json"
             )
-    return {spec.name: [tensors[source.name] for source in spec.sources] for spec in specs}
+    return {name: [tensors[source.name] for source in each] for name, each in sources.items()}
 
 
 def _take_tied_copies(specs: list[WeightSpec], tensors: dict[str, StoredTensor]) -> list[tuple[StoredTensor, ...]]:

@@ -53,6 +53,7 @@ def place_update(
         joined = jax.device_put(parts[0], whole, may_alias=False)
     else:
         joined = _join(jax.device_put(parts, whole), dtype)
+    joined = spec.arrange(joined)
     if (grid := placement.stored_scales.get(spec.name)) is None:
         return placement.place(spec, joined)
     values, scales = _quantize_blocks(joined, grid)
@@ -89,10 +90,11 @@ class _SomeWeights:
 def _match_some(network: Network, stored: Tensors) -> Matched:
     specs = []
     for spec in network.weights():
-        names = [source.name for source in spec.sources]
+        names = [source.name for source in spec.sources_among(stored)]
         given = [name for name in names if name in stored]
         if given and given != names:
-            raise ValueError(f"{', '.join(map(repr, names))} are kept as one matrix, so they must be given together")
+            listed = map(repr, names) if len(names) <= 3 else [repr(names[0]), "...", repr(names[-1])]
+            raise ValueError(f"{', '.join(listed)} are kept as one matrix, so they must be given together")
         if given or (spec.tied is not None and spec.tied.sources[0].name in stored):
             specs.append(spec)
     return match_tensors(cast(Network, _SomeWeights(tuple(specs), network.ignores_tensor)), stored)

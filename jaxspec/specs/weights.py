@@ -1,9 +1,9 @@
 """The description of a weight. Loading, sharding, quantizing, random weights and the memory budget all read it."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -36,6 +36,11 @@ class WeightSpec:
     parts: tuple[int, ...] = ()  # the sizes of the projections that its first axis joins; each is sharded separately
     scale_name: str | None = None  # only for a projection's matrix: the name of its scales in FP8
     tied: "WeightSpec | None" = None  # the LM head tied to this embedding; a separate array only in FP8
+    row_order: tuple[range, ...] = ()  # if set, it holds these runs of the joined sources' rows, in this order
+    # Only for the matrices of a layer's experts, which it holds one after another along its first axis.
+    num_experts: int = 0
+    experts_per_token: int = 0
+    fused: Source | None = None  # one tensor, with an axis for the experts, that some files have instead of `sources`
 
     @property
     def size(self) -> int:
@@ -45,6 +50,15 @@ class WeightSpec:
     def projection(self) -> "WeightSpec | None":
         """The matrix that tokens are multiplied by, if this weight serves as one. Only these are quantized."""
         return self if self.scale_name is not None else self.tied
+
+    def sources_among(self, names: Container[str]) -> tuple[Source, ...]:
+        """Its sources in a checkpoint with these tensors. One checkpoint can have both layouts, in different layers."""
+        return (self.fused,) if self.fused is not None and self.fused.name in names else self.sources
+
+    def arrange(self, joined: Any) -> Any:
+        """Turns its joined sources into the weight."""
+        weight = joined.reshape(self.shape)
+        return weight[np.concatenate(self.row_order)] if self.row_order else weight
 
     def scales(self, shape: Shape) -> "WeightSpec":
         """The scales of a projection in FP8: one for each row, or an even grid. They are split as the matrix is."""
