@@ -1,6 +1,6 @@
 """The sizes and options of a stack of decoder layers."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
 from jaxtyping import Array
@@ -20,13 +20,30 @@ class Fp8Use(NamedTuple):
     kv_cache: bool = False
 
 
+@dataclass(frozen=True, kw_only=True)
+class ExpertConfig:
+    """A mixture of experts. Native checkpoints store these fields, so their names and defaults must never change."""
+
+    count: int
+    chosen: int  # for each token
+    width: int
+    renormalizes: bool = True  # the shares of the chosen experts add up to 1
+    shared_width: int = 0  # of an expert that every token goes through, if there is one
+    dense_layers: tuple[int, ...] = ()  # these have a plain MLP instead
+
+    @property
+    def active_width(self) -> int:
+        """The width of a plain MLP that does as much work for a token."""
+        return self.chosen * self.width + self.shared_width
+
+
 @dataclass(frozen=True)
 class DecoderConfig:
     """Native checkpoints store these fields, so their names and defaults must never change."""
 
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
+    intermediate_size: int  # of a plain MLP; in a family that has none, the experts' `active_width`
     num_layers: int
     num_heads: int
     num_kv_heads: int
@@ -43,6 +60,7 @@ class DecoderConfig:
     rotary_dim: int | None = None  # set if RoPE turns only the first features of a head
     has_gate: bool = False  # each query comes with a gate, whose sigmoid multiplies the attention's output
     norms_add_one: bool = False  # norms multiply by 1 + weight
+    experts: ExpertConfig | None = None  # in the place of the MLP
     fp8: Fp8Use = field(default=Fp8Use(), metadata={"stored": False})
 
     @property
@@ -51,6 +69,14 @@ class DecoderConfig:
 
     def using_fp8(self, use: Fp8Use) -> Any:
         return replace(self, fp8=use)
+
+    def of_layer(self, index: int) -> "DecoderConfig":
+        """The config of one layer, which has experts only if that layer does."""
+        return replace(self, experts=None) if self.experts and index in self.experts.dense_layers else self
+
+    def layer_fields(self, **changes: Any) -> dict[str, Any]:
+        """Its fields without those that a family adds, for a draft network with layers of the same shape."""
+        return {field.name: getattr(self, field.name) for field in fields(DecoderConfig)} | changes
 
     def rotation(self, positions: Array) -> Rotation:
         return rotation_at(positions, self.rotary_dim or self.head_dim, self.rope_theta, self.rope_scaling)
@@ -69,10 +95,9 @@ class DecoderConfig:
         return name.endswith("rotary_emb.inv_freq")
 
     def why_indivisible(self, shards: int) -> str | None:
-        """Attention is split among devices by head, and the MLP by width."""
-        sizes = {
-            "number of attention heads": self.num_heads,
-            "number of KV heads": self.num_kv_heads,
-            "MLP width": self.intermediate_size,
-        }
+        """Attention is split among devices by head, and the MLP and each expert by width."""
+        sizes = {"number of attention heads": self.num_heads, "number of KV heads": self.num_kv_heads}
+        if self.experts is not None:
+            sizes |= {"experts' width": self.experts.width, "shared expert's width": self.experts.shared_width}
+        sizes["MLP width"] = self.intermediate_size
         return next((f"its {name} is {size}" for name, size in sizes.items() if size % shards), None)

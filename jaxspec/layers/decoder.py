@@ -41,7 +41,7 @@ class DecoderLayer(nnx.Module):
         self, x: Flat, pages: KVPages, segments: Segments, width: int, rotation: Rotation, write_indices: WriteIndices
     ) -> tuple[Flat, KVPages]:
         x, pages = self.attention(x, pages, segments, width, rotation, write_indices)
-        return self.mlp(x), pages
+        return self.mlp(x, segments.is_real(width)), pages
 
     def attending(self, x: Array, rotation: Rotation, attend: Callable[[Array, Array, Array], Array]) -> Array:
         """The whole layer, with the caller's attention over its queries, keys and values."""

@@ -37,6 +37,15 @@ def linear_weights(
     return specs
 
 
+def swiglu_weights(name: str, published_module: str, hidden: int, width: int, bias: bool = False) -> list[WeightSpec]:
+    gate_up = {f"{published_module}.{part}_proj": width for part in ("gate", "up")}
+    down = {f"{published_module}.down_proj": hidden}
+    return [
+        *linear_weights(f"{name}.gate_up", gate_up, hidden, bias=bias, shard_axis=BY_OUTPUT),
+        *linear_weights(f"{name}.down", down, width, bias=bias, shard_axis=BY_INPUT, init="residual"),
+    ]
+
+
 def norm_weight(name: str, published_module: str, size: int) -> WeightSpec:
     return stored_as(f"{name}.weight", f"{published_module}.weight", (size,), "ones")
 

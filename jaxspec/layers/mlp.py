@@ -1,31 +1,35 @@
-"""The gated MLP (SwiGLU), with the norm before it and the residual connection round it."""
+"""The gated MLP (SwiGLU) or a mixture of experts, with the norm before it and the residual connection round it."""
 
 from flax import nnx
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from jaxspec.layers.config import DecoderConfig
-from jaxspec.layers.linear import BY_INPUT, BY_OUTPUT, Linear, ResidualLinear, linear_weights
+from jaxspec.layers.linear import Linear, ResidualLinear, swiglu_weights
+from jaxspec.layers.moe import MixtureOfExperts, moe_weights
 from jaxspec.specs.weights import Weights, WeightSpec
 from jaxspec_kernels import Kernels
 
 
 def mlp_projections(layer: str, published_layer: str, config: DecoderConfig) -> list[WeightSpec]:
-    hidden, inner, bias = config.hidden_size, config.intermediate_size, config.mlp_bias
-    gate_up = {f"{published_layer}.mlp.{part}_proj": inner for part in ("gate", "up")}
-    down = {f"{published_layer}.mlp.down_proj": hidden}
-    return [
-        *linear_weights(f"{layer}.mlp.gate_up", gate_up, hidden, bias=bias, shard_axis=BY_OUTPUT),
-        *linear_weights(f"{layer}.mlp.down", down, inner, bias=bias, shard_axis=BY_INPUT, init="residual"),
-    ]
+    name, module = f"{layer}.mlp", f"{published_layer}.mlp"
+    if config.experts is not None:
+        return moe_weights(name, module, config)
+    return swiglu_weights(name, module, config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
 
 
 class MLP(nnx.Module):
     def __init__(self, weights: Weights, layer: str, config: DecoderConfig, kernels: Kernels) -> None:
+        name, fp8_input = f"{layer}.mlp", config.fp8.activations
         self.norm = config.norm(weights, f"{layer}.mlp_norm")
-        self.gate_up = Linear(weights, f"{layer}.mlp.gate_up", kernels, config.fp8.activations)
-        self.down = ResidualLinear(
-            weights, f"{layer}.mlp.down", config.intermediate_size, kernels, config.fp8.activations
-        )
+        self.mixture = None if config.experts is None else MixtureOfExperts(weights, name, config, kernels)
+        if self.mixture is None:
+            self.gate_up = Linear(weights, f"{name}.gate_up", kernels, fp8_input)
+            self.down = ResidualLinear(weights, f"{name}.down", config.intermediate_size, kernels, fp8_input)
 
-    def __call__(self, x: Float[Array, "*tokens hidden"]) -> Float[Array, "*tokens hidden"]:
+    def __call__(
+        self, x: Float[Array, "*tokens hidden"], is_real: Bool[Array, "segments width"] | None = None
+    ) -> Float[Array, "*tokens hidden"]:
+        """`is_real` lets experts skip the padding. It changes the output of no real token."""
+        if self.mixture is not None:
+            return x + self.mixture(self.norm(x), is_real)
         return self.down.add_to(x, self.gate_up(x, norm=self.norm, gated=True))

@@ -7,13 +7,13 @@ defaults of their configs.
 from dataclasses import dataclass
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxspec import checks
 from jaxspec.layers.attention import write_indices_of
 from jaxspec.layers.config import DecoderConfig
 from jaxspec.layers.decoder import DecoderLayer, decoder_layer_weights
-from jaxspec.layers.linear import norm_weight, rms_norm
+from jaxspec.layers.linear import norm_weight
 from jaxspec.layers.vocabulary import embed, embedding_weight, lm_head_weight, lm_logits
 from jaxspec.models.base import ForwardPass, Model
 from jaxspec.models.published import MAX_LAYERS, Json, flag, parse_rope, size
@@ -61,7 +61,7 @@ class Llama(DecoderConfig):
         return self
 
     def decoder_config(self) -> DecoderConfig:
-        return DecoderConfig(**vars(self))
+        return DecoderConfig(**self.layer_fields(experts=None))
 
     def mtp_head(self) -> None:
         return None
@@ -74,32 +74,35 @@ class Llama(DecoderConfig):
             norm_weight("norm", "model.norm", self.hidden_size),
         ]
         for index in range(self.num_layers):
-            specs += decoder_layer_weights(f"layers.{index}", f"model.layers.{index}", self)
+            specs += decoder_layer_weights(f"layers.{index}", f"model.layers.{index}", self.of_layer(index))
         return tuple(specs if tied else [*specs, lm_head])
 
     def caches(self) -> tuple[CacheSpec, ...]:
         return (self.attention_cache,) * self.num_layers
 
+    def embed(self, weights: Weights, tokens: Int[Array, "tokens"]) -> Float[Array, "tokens hidden"]:
+        return embed(weights, tokens)
+
     def forward(
         self, weights: Weights, caches: Caches, batch: TokenBatch, kernels: Kernels, taps: tuple[int, ...] = ()
     ) -> ForwardPass:
-        x = embed(weights, batch.flatten(batch.tokens, kernels))
+        x = self.embed(weights, batch.flatten(batch.tokens, kernels))
         rotation = self.rotation(batch.flatten(batch.positions, kernels))
         write_indices = write_indices_of(batch, caches[0], kernels)
         states, updated = [], []
         for index, pages in enumerate(caches):
             states.append(x)
-            layer = DecoderLayer(weights, f"layers.{index}", self, kernels)
+            layer = DecoderLayer(weights, f"layers.{index}", self.of_layer(index), kernels)
             x, pages = layer(x, pages, batch.segments, batch.width, rotation, write_indices)
             updated.append(pages)
-        states.append(rms_norm(weights, "norm", self.rms_norm_eps)(x))
+        states.append(self.norm(weights, "norm")(x))
         features = jnp.concatenate([states[tap] for tap in taps] or [x[:, :0]], axis=-1)
         return ForwardPass(batch.unflatten(x), batch.unflatten(features), tuple(updated), (None,) * self.num_layers)
 
     def logits(
         self, weights: Weights, hidden: Float[Array, "*tokens hidden"], kernels: Kernels
     ) -> Float[Array, "*tokens vocab"]:
-        return lm_logits(weights, hidden, rms_norm(weights, "norm", self.rms_norm_eps), self.vocab_size, kernels)
+        return lm_logits(weights, hidden, self.norm(weights, "norm"), self.vocab_size, kernels)
 
 
 def parse(raw: Json, model_type: str) -> Llama:

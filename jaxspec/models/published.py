@@ -10,6 +10,7 @@ Json = dict[str, Any]
 
 MAX_SIZE = 2**31 - 1  # positions and token ids are int32
 MAX_LAYERS = 1024
+MAX_EXPERTS = 4096
 ROPE_SCALINGS = {
     "linear": LinearScaling,
     "llama3": BandScaling,
@@ -30,6 +31,12 @@ def size(raw: Json, key: str, default: int | None = None) -> int:
 
 def flag(raw: Json, key: str) -> bool:
     return raw.get(key) is not None and checks.boolean(key, raw[key])
+
+
+def renamed(tensor_name: str, replacements: dict[str, str]) -> str:
+    for old, new in replacements.items():
+        tensor_name = tensor_name.replace(old, new)
+    return tensor_name
 
 
 def is_in_a_layer(tensor_name: str) -> bool:

@@ -3,7 +3,7 @@
 The others have gated attention with partial RoPE. Published checkpoints also hold an MTP head and a vision tower.
 """
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -69,14 +69,14 @@ class Qwen35(DecoderConfig):
 
     def decoder_config(self) -> DecoderConfig:
         """Other engines build a draft network from plain layers, so it copies none of this family's own options."""
-        return DecoderConfig(**self._layer_fields(rotary_dim=None, has_gate=False, norms_add_one=False))
+        return DecoderConfig(**self.layer_fields(rotary_dim=None, has_gate=False, norms_add_one=False, experts=None))
 
     def mtp_head(self) -> MtpConfig | None:
         if not self.mtp_layers:
             return None
         if self.mtp_layers > 1:
             checks.refuse("mtp_num_hidden_layers", "1", self.mtp_layers)
-        own = self._layer_fields(num_layers=1, tie_embeddings=False)
+        own = self.of_layer(0).layer_fields(num_layers=1, tie_embeddings=False)
         return MtpConfig(**own, taps=(self.num_layers,), target_hidden_size=self.hidden_size)
 
     def weights(self) -> tuple[WeightSpec, ...]:
@@ -87,7 +87,7 @@ class Qwen35(DecoderConfig):
             self.norm_weight("norm", "model.norm", self.hidden_size),
         ]
         for index in range(self.num_layers):
-            layer = f"layers.{index}", f"model.layers.{index}", self
+            layer = f"layers.{index}", f"model.layers.{index}", self.of_layer(index)
             is_attention = index in self.attention_layers
             specs += decoder_layer_weights(*layer) if is_attention else recurrent_layer_weights(*layer, self.recurrent)
         specs += self.vision.weights() if self.vision else []
@@ -117,12 +117,12 @@ class Qwen35(DecoderConfig):
         states, updated, records = [], [], []
         for index, cache in enumerate(caches):
             states.append(x)
-            name, record = f"layers.{index}", None
+            name, config, record = f"layers.{index}", self.of_layer(index), None
             if index in self.attention_layers:
-                layer = DecoderLayer(weights, name, self, kernels)
+                layer = DecoderLayer(weights, name, config, kernels)
                 x, cache = layer(x, cache, batch.segments, batch.width, rotation, write_indices)
             else:
-                recurrent = RecurrentLayer(weights, name, self, self.recurrent, kernels)
+                recurrent = RecurrentLayer(weights, name, config, self.recurrent, kernels)
                 x, cache, record = recurrent(x, cache, batch.segments, batch.width, batch.has_drafts)
             updated.append(cache)
             records.append(record)
@@ -135,19 +135,11 @@ class Qwen35(DecoderConfig):
     ) -> Float[Array, "*tokens vocab"]:
         return lm_logits(weights, hidden, self.norm(weights, "norm"), self.vocab_size, kernels)
 
-    def _layer_fields(self, **changes: object) -> Json:
-        return {field.name: getattr(self, field.name) for field in fields(DecoderConfig)} | changes
-
 
 def parse(whole: Json, model_type: str) -> Qwen35:
     """Reads a published config.json, and refuses any option that `Qwen35` would compute wrongly."""
-    text = whole.get("text_config", whole)
-    if not isinstance(text, dict):
-        checks.refuse("text_config", "an object", text)
-    raw = _DEFAULTS | text
-    for key, values in _FIXED_OPTIONS.items():
-        if raw.get(key) not in (None, *values):
-            checks.refuse(key, " or ".join(map(repr, values)), raw[key])
+    raw = _DEFAULTS | text_config_of(whole)
+    check_fixed(raw, _FIXED_OPTIONS)
     num_heads, num_kv_heads = _grouped_heads(raw, "num_attention_heads", "num_key_value_heads")
     value_heads, key_heads = _grouped_heads(raw, "linear_num_value_heads", "linear_num_key_heads")
     num_layers = checks.integer("num_hidden_layers", raw.get("num_hidden_layers"), 1, MAX_LAYERS)
@@ -183,6 +175,20 @@ def parse(whole: Json, model_type: str) -> Qwen35:
     )
     has_tower = model_type == "qwen3_5" and whole.get("vision_config") is not None
     return replace(model, vision=parse_tower(whole, model, rope_parameters_in(raw))) if has_tower else model
+
+
+def text_config_of(whole: Json) -> Json:
+    text = whole.get("text_config", whole)
+    if not isinstance(text, dict):
+        checks.refuse("text_config", "an object", text)
+    return text
+
+
+def check_fixed(raw: Json, options: dict[str, list]) -> None:
+    """Refuses an option that is present with none of the values that `options` lists for it."""
+    for key, values in options.items():
+        if raw.get(key) not in (None, *values):
+            checks.refuse(key, " or ".join(map(repr, values)), raw[key])
 
 
 def _grouped_heads(raw: Json, heads: str, groups: str) -> tuple[int, int]:

@@ -23,7 +23,7 @@ from jaxspec.loading.placement import DEFAULT_PLACEMENT, FP8, Placement
 from jaxspec.models.base import Network
 from jaxspec.models.draft_config import TOKEN_IDS, DraftNetConfig, MtpConfig
 from jaxspec.models.families import FAMILIES
-from jaxspec.models.published import MAX_LAYERS, ROPE_SCALINGS
+from jaxspec.models.published import MAX_EXPERTS, MAX_LAYERS, ROPE_SCALINGS
 from jaxspec.specs.weights import ScaleShapes, Shape, Weights, WeightSpec, shapes_of
 
 FORMAT_VERSION = 3  # version 1 has no checksums, and version 2 no FP8 weights
@@ -179,6 +179,9 @@ def _check_consistent(config: DecoderConfig) -> None:
     if config.head_dim % 2:
         checks.refuse("head_dim", "even", config.head_dim)
     checks.number("rope_theta", config.rope_theta, 1, 1e30, exclude_low=True)
+    if config.experts is not None:
+        count = checks.integer("the count of experts", config.experts.count, 1, MAX_EXPERTS)
+        checks.integer("the number of chosen experts", config.experts.chosen, 1, count)
     if isinstance(config, DraftNetConfig):
         if config.sliding_layers:
             checks.integer("sliding_window", config.sliding_window, 1)

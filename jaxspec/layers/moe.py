@@ -1,0 +1,83 @@
+"""A mixture of experts (MoE): a router sends each token through a few of many small MLPs.
+
+Every device routes all tokens, and holds its share of the width of every expert.
+"""
+
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxspec.layers.config import DecoderConfig
+from jaxspec.layers.linear import BY_INPUT, BY_OUTPUT, Linear, linear_weights, swiglu_weights
+from jaxspec.specs.sharding import AXIS
+from jaxspec.specs.token_batch import Flat
+from jaxspec.specs.weights import Source, Weights, WeightSpec, stored_as
+from jaxspec_kernels import Kernels
+from jaxspec_kernels.experts import Experts, mix, route
+
+
+def moe_weights(name: str, module: str, config: DecoderConfig) -> list[WeightSpec]:
+    """The router and the shared expert's gate do not count as projections, so they are never quantized."""
+    assert config.experts is not None
+    sizes, hidden = config.experts, config.hidden_size
+    each = [f"{module}.experts.{index}" for index in range(sizes.count)]
+
+    def stacked(spec: WeightSpec, fused_name: str) -> WeightSpec:
+        shape = sizes.count, spec.shape[0] // sizes.count, spec.shape[1]
+        return replace(spec, num_experts=sizes.count, experts_per_token=sizes.chosen, fused=Source(fused_name, shape))
+
+    gates_and_ups = {f"{expert}.{part}_proj": sizes.width for expert in each for part in ("gate", "up")}
+    (gate_up,) = linear_weights(f"{name}.experts.gate_up", gates_and_ups, hidden, shard_axis=BY_OUTPUT)
+    downs = {f"{expert}.down_proj": hidden for expert in each}
+    (down,) = linear_weights(f"{name}.experts.down", downs, sizes.width, shard_axis=BY_INPUT, init="residual")
+    specs = [
+        stored_as(f"{name}.router.weight", f"{module}.gate.weight", (sizes.count, hidden)),
+        stacked(gate_up, f"{module}.experts.gate_up_proj"),
+        stacked(down, f"{module}.experts.down_proj"),
+    ]
+    if sizes.shared_width:
+        specs.append(stored_as(f"{name}.shared.gate.weight", f"{module}.shared_expert_gate.weight", (1, hidden)))
+        specs += swiglu_weights(f"{name}.shared", f"{module}.shared_expert", hidden, sizes.shared_width)
+    return specs
+
+
+class SharedExpert(nnx.Module):
+    """An MLP that every token goes through. The sigmoid of a gate multiplies its output."""
+
+    def __init__(self, weights: Weights, name: str, kernels: Kernels, fp8_input: bool) -> None:
+        self.gate = Linear(weights, f"{name}.gate", "xla")
+        self.gate_up = Linear(weights, f"{name}.gate_up", kernels, fp8_input)
+        self.down = Linear(weights, f"{name}.down", kernels, fp8_input)
+
+    def __call__(self, x: Flat) -> Flat:
+        share = jax.nn.sigmoid(self.gate(x, dtype=jnp.float32))
+        return (share * self.down(self.gate_up(x, gated=True))).astype(x.dtype)
+
+
+class MixtureOfExperts(nnx.Module):
+    def __init__(self, weights: Weights, name: str, config: DecoderConfig, kernels: Kernels) -> None:
+        assert config.experts is not None
+        self.sizes, self.fp8_input = config.experts, config.fp8.activations
+        self.router = Linear(weights, f"{name}.router", "xla")
+        gate_up, down = (Linear(weights, f"{name}.experts.{part}", kernels).projection for part in ("gate_up", "down"))
+        self.experts = nnx.data(Experts(gate_up, down))
+        has_shared = self.sizes.shared_width > 0
+        self.shared = SharedExpert(weights, f"{name}.shared", kernels, self.fp8_input) if has_shared else None
+
+    def __call__(
+        self, x: Float[Array, "*tokens hidden"], is_real: Bool[Array, "segments width"] | None
+    ) -> Float[Array, "*tokens hidden"]:
+        """`is_real` describes the first tokens of `x`, and any that follow are padding. Padding reads no expert."""
+        flat = x.reshape(-1, x.shape[-1])
+        is_routed = jnp.ones(len(flat), bool) if is_real is None else is_real.reshape(-1)
+        tokens = flat[: len(is_routed)]
+        logits = self.router(tokens, dtype=jnp.float32)
+        routes = route(logits, is_routed, self.sizes.chosen, renormalize=self.sizes.renormalizes)
+        y = jnp.pad(mix(tokens, self.experts, routes, fp8_input=self.fp8_input), [(0, len(flat) - len(tokens)), (0, 0)])
+        y = y if self.shared is None else y + self.shared(flat)
+        is_split = self.experts.down.weight.shape[BY_INPUT] < self.sizes.width
+        return (lax.psum(y, AXIS) if is_split else y).reshape(x.shape)
