@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from jaxspec.layers.attention import Attention, WriteIndices, attention_projections, qk_norm_weights
 from jaxspec.layers.config import DecoderConfig
-from jaxspec.layers.mlp import MLP, mlp_projections
+from jaxspec.layers.mlp import MLP, mlp_projections, real_rows
 from jaxspec.specs.token_batch import Flat
 from jaxspec.specs.weights import Weights, WeightSpec
 from jaxspec_kernels import Kernels
@@ -41,7 +41,7 @@ class DecoderLayer(nnx.Module):
         self, x: Flat, pages: KVPages, segments: Segments, width: int, rotation: Rotation, write_indices: WriteIndices
     ) -> tuple[Flat, KVPages]:
         x, pages = self.attention(x, pages, segments, width, rotation, write_indices)
-        return self.mlp(x, segments.is_real(width)), pages
+        return self.mlp(x, real_rows(segments, width, len(x))), pages
 
     def attending(self, x: Array, rotation: Rotation, attend: Callable[[Array, Array, Array], Array]) -> Array:
         """The whole layer, with the caller's attention over its queries, keys and values."""

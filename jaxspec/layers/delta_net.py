@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 
 from jaxspec.layers.config import DecoderConfig
 from jaxspec.layers.linear import BY_INPUT, BY_OUTPUT, Linear, ResidualLinear, linear_weights, norm_weight, rms_norm
-from jaxspec.layers.mlp import MLP, mlp_projections
+from jaxspec.layers.mlp import MLP, mlp_projections, real_rows
 from jaxspec.specs.caches import Cache
 from jaxspec.specs.recurrent import DeltaCache, DeltaRecords
 from jaxspec.specs.token_batch import Flat, pack_tokens, unpack_tokens
@@ -70,11 +70,13 @@ class RecurrentLayer(nnx.Module):
     ) -> tuple[Flat, Cache, DeltaRecords | None]:
         inputs = jax.tree.map(lambda each: unpack_tokens(each, segments, width, self.kernels), self.project_in(x))
         operands = inputs, self.parameters, DeltaState(*cache), segments, width, self.kernels
+        is_real = real_rows(segments, width, len(x))
         if has_drafts:
             outputs = pack_tokens(delta.verify(*operands), segments, width, len(x))
-            return self.project_out_and_mlp(x, outputs), cache, DeltaRecords(inputs, self.parameters, self.kernels)
+            records = DeltaRecords(inputs, self.parameters, self.kernels)
+            return self.project_out_and_mlp(x, outputs, is_real), cache, records
         outputs, state = delta.decode(*operands) if width == 1 else delta.prefill(*operands)
-        return self.project_out_and_mlp(x, outputs), tuple(state), None
+        return self.project_out_and_mlp(x, outputs, is_real), tuple(state), None
 
     def project_in(self, x: Flat) -> DeltaInputs:
         # Where XLA computes the norm for the large projection, it also multiplies by the small one.
@@ -85,5 +87,7 @@ class RecurrentLayer(nnx.Module):
             x, gates = jax.lax.optimization_barrier((x, gates))
         return DeltaInputs(self.projection(x, norm=self.norm), gates)
 
-    def project_out_and_mlp(self, residual: Flat, outputs: Float[Array, "tokens outputs"]) -> Flat:
-        return self.mlp(self.out.add_to(residual, outputs))
+    def project_out_and_mlp(
+        self, residual: Flat, outputs: Float[Array, "tokens outputs"], is_real: Array | None = None
+    ) -> Flat:
+        return self.mlp(self.out.add_to(residual, outputs), is_real)

@@ -6,8 +6,10 @@ from jaxtyping import Array, Bool, Float
 from jaxspec.layers.config import DecoderConfig
 from jaxspec.layers.linear import Linear, ResidualLinear, swiglu_weights
 from jaxspec.layers.moe import MixtureOfExperts, moe_weights
+from jaxspec.specs.token_batch import pack_tokens
 from jaxspec.specs.weights import Weights, WeightSpec
 from jaxspec_kernels import Kernels
+from jaxspec_kernels.attention import Segments
 
 
 def mlp_projections(layer: str, published_layer: str, config: DecoderConfig) -> list[WeightSpec]:
@@ -15,6 +17,11 @@ def mlp_projections(layer: str, published_layer: str, config: DecoderConfig) -> 
     if config.experts is not None:
         return moe_weights(name, module, config)
     return swiglu_weights(name, module, config.hidden_size, config.intermediate_size, bias=config.mlp_bias)
+
+
+def real_rows(segments: Segments, width: int, size: int) -> Bool[Array, "rows"]:
+    """Which of a layer's `size` tokens are real, whether or not they are packed. The kernels' padding is left out."""
+    return pack_tokens(segments.is_real(width).reshape(-1), segments, width, size)
 
 
 class MLP(nnx.Module):
@@ -27,7 +34,7 @@ class MLP(nnx.Module):
             self.down = ResidualLinear(weights, f"{name}.down", config.intermediate_size, kernels, fp8_input)
 
     def __call__(
-        self, x: Float[Array, "*tokens hidden"], is_real: Bool[Array, "segments width"] | None = None
+        self, x: Float[Array, "*tokens hidden"], is_real: Bool[Array, "rows"] | None = None
     ) -> Float[Array, "*tokens hidden"]:
         """`is_real` lets experts skip the padding. It changes the output of no real token."""
         if self.mixture is not None:

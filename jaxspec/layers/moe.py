@@ -69,11 +69,11 @@ class MixtureOfExperts(nnx.Module):
         self.shared = SharedExpert(weights, f"{name}.shared", kernels, self.fp8_input) if has_shared else None
 
     def __call__(
-        self, x: Float[Array, "*tokens hidden"], is_real: Bool[Array, "segments width"] | None
+        self, x: Float[Array, "*tokens hidden"], is_real: Bool[Array, "rows"] | None
     ) -> Float[Array, "*tokens hidden"]:
         """`is_real` describes the first tokens of `x`, and any that follow are padding. Padding reads no expert."""
         flat = x.reshape(-1, x.shape[-1])
-        is_routed = jnp.ones(len(flat), bool) if is_real is None else is_real.reshape(-1)
+        is_routed = jnp.ones(len(flat), bool) if is_real is None else is_real
         tokens = flat[: len(is_routed)]
         logits = self.router(tokens, dtype=jnp.float32)
         routes = route(logits, is_routed, self.sizes.chosen, renormalize=self.sizes.renormalizes)
