@@ -1,6 +1,8 @@
 """The floor: the least time that a step could take, given the device's memory bandwidth and its matmul rate.
 
 It counts only projections and caches. Norms, biases, embedding lookups and sampling are left out.
+
+One token reads a known number of experts. For more tokens that depends on the routing, so there is no floor.
 """
 
 import functools
@@ -15,7 +17,7 @@ from jax.typing import DTypeLike
 from jaxspec.drafters.base import Pass
 from jaxspec.models.base import Model
 from jaxspec.specs.caches import arrays_of, bytes_per
-from jaxspec.specs.weights import Weights, projections_of
+from jaxspec.specs.weights import Weights, WeightSpec, projections_of
 from jaxspec.step.state import EngineWeights, StepConfig
 from jaxspec_kernels.linear.reference import matmul
 
@@ -48,30 +50,45 @@ def floor_seconds(
     batch: int,
     context: int,
     depth: int,
-) -> float:
+) -> float | None:
     """Returns the floor of a decoding step, which is the target's pass and the drafter's passes together."""
     width = config.needs.token_budget(batch, depth) // batch
     passes = [(Pass(config.target.weights(), config.target.caches(), width), weights.target)]
     passes += [] if config.drafter is None else [(each, weights.drafter) for each in config.drafter.passes(depth)]
+    if any(_depends_on_routing(each, batch) for each, _ in passes):
+        return None
     work = [_bytes_and_flops(each, arrays, dtype, batch, context) for each, arrays in passes]
     return rates.seconds_for(*map(sum, zip(*work, strict=True)))
 
 
-def prefill_floor_seconds(model: Model, weights: Weights, rates: DeviceRates, dtype: DTypeLike, tokens: int) -> float:
+def prefill_floor_seconds(
+    model: Model, weights: Weights, rates: DeviceRates, dtype: DTypeLike, tokens: int
+) -> float | None:
     """Returns the floor of a prefill. A token attends to half the prompt on average, and only the last needs logits."""
-    num_bytes, flops = _bytes_and_flops(Pass(model.weights(), model.caches(), tokens), weights, dtype, 1, tokens // 2)
+    work = Pass(model.weights(), model.caches(), tokens)
+    if _depends_on_routing(work, 1):
+        return None
+    num_bytes, flops = _bytes_and_flops(work, weights, dtype, 1, tokens // 2)
     return rates.seconds_for(num_bytes, flops - 2 * (tokens - 1) * model.vocab_size * model.hidden_size)
+
+
+def _depends_on_routing(work: Pass, batch: int) -> bool:
+    return batch * work.width > 1 and any(spec.num_experts for spec in work.weights)
+
+
+def _size_for_a_token(spec: WeightSpec) -> int:
+    return spec.size // spec.num_experts * spec.experts_per_token if spec.num_experts else spec.size
 
 
 def _bytes_and_flops(work: Pass, weights: Weights, dtype: DTypeLike, batch: int, context: int) -> tuple[int, int]:
     """A pass reads every projection and each row's pages once. It reads and writes each row's recurrent state."""
     matrices, arrays = projections_of(work.weights), arrays_of(work.caches, page_size=1)
     weight_bytes = sum(
-        spec.size * (1 if spec.scale_name in weights else jnp.dtype(dtype).itemsize) for spec in matrices
+        _size_for_a_token(spec) * (1 if spec.scale_name in weights else jnp.dtype(dtype).itemsize) for spec in matrices
     )
     cache_bytes = context * bytes_per("page", arrays, dtype) + 2 * bytes_per("slot", arrays, dtype)
     cache_flops = sum(cache.operations_per_token(context) for cache in work.caches)
-    token_flops = 2 * sum(spec.size for spec in matrices) + cache_flops
+    token_flops = 2 * sum(map(_size_for_a_token, matrices)) + cache_flops
     return weight_bytes + batch * cache_bytes, batch * work.width * token_flops
 
 

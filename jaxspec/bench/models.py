@@ -59,14 +59,15 @@ class EngineSetup:
         }
 
 
-def timing_columns(seconds: float, floor: float, rates: DeviceRates) -> Row:
-    return {
+def timing_columns(seconds: float, floor: float | None, rates: DeviceRates) -> Row:
+    row: Row = {
         "read_tb_s": rates.bytes_per_second / 1e12,
         "matmul_tflop_s": rates.flops_per_second / 1e12,
         "step_ms": seconds * 1e3,
-        "floor_ms": floor * 1e3,
-        "share_of_floor": floor / seconds,
     }
+    if floor is None:
+        return row | {"floor": "none: it depends on which experts the tokens choose"}
+    return row | {"floor_ms": floor * 1e3, "share_of_floor": floor / seconds}
 
 
 def loop_of(llm: LLM) -> Loop:

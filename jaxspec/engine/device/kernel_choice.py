@@ -46,5 +46,7 @@ def _fallbacks(config: EngineConfig, network: Network, scales: ScaleShapes) -> l
     reasons = [cache.why_no_kernel(config.block_size) for cache in network.caches()]
     for spec in projections_of(network.weights()):
         scale_shape = scales.get(spec.name, spec.shape[:1] if config.quantization == "fp8" else None)
-        reasons.append(linear.why_unsupported(spec.shape, scale_shape))
+        reasons.append(
+            "experts have no kernel" if spec.num_experts else linear.why_unsupported(spec.shape, scale_shape)
+        )
     return list(filter(None, reasons))

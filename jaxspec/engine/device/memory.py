@@ -3,6 +3,7 @@
 import ctypes
 import logging
 import os
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
@@ -19,6 +20,7 @@ from jaxspec.models.base import Model
 from jaxspec.specs.caches import ArraySpecs, arrays_of, bytes_per
 from jaxspec.specs.weights import WeightSpec, projections_of
 from jaxspec.step.prefill import SCORED_SEGMENTS
+from jaxspec_kernels import experts
 from jaxspec_kernels.linear import FP8
 
 logger = logging.getLogger("jaxspec")
@@ -83,7 +85,9 @@ def plan_limits(
     if adapts_depth:
         step_tokens = min(step_tokens, max(MAX_ADAPTIVE_TOKENS, 2 * slots))
 
-    activations = _activation_bytes(target, placement, dtype, max(step_tokens, prefill_tokens))
+    tokens = max(step_tokens, prefill_tokens)
+    activations = _activation_bytes(target, placement, dtype, tokens)
+    activations += max(_expert_bytes(specs, dtype, tokens) for specs in (target.weights(), drafter.weights))
     if uses_xla_attention:
         sizes = max(slots, prefill_tokens // SEGMENT_WIDTH), SEGMENT_WIDTH, max_len, jnp.dtype(dtype).itemsize
         activations += max(cache.xla_scratch_bytes(*sizes) for cache in target.caches()) // placement.shards
@@ -159,6 +163,12 @@ def _activation_bytes(target: Model, placement: Placement, dtype: DTypeLike, tok
     # XLA converts one FP8 matrix at a time to the engine's dtype.
     largest = max((spec.size for spec in projections_of(target.weights()) if placement.scales_of(spec)), default=0)
     return size + largest * jnp.dtype(dtype).itemsize // placement.shards
+
+
+def _expert_bytes(specs: Iterable[WeightSpec], dtype: DTypeLike, tokens: int) -> int:
+    """The temporary memory of one layer's experts. Most of it is for their outputs, which every device has whole."""
+    stacks = {(spec.shape, spec.num_experts, spec.experts_per_token) for spec in specs if spec.num_experts}
+    return sum(experts.scratch_bytes(tokens, *stack, jnp.dtype(dtype).itemsize) for stack in stacks)
 
 
 def _out_of_memory(parts: dict[str, int], available: int, config: EngineConfig, on_cpu: bool) -> str:
