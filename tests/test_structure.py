@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-FAMILY = re.compile(r"llama|qwen|mistral|smollm|gemma|deepseek|granite", re.IGNORECASE)
+FAMILY = re.compile(r"llama|qwen|mistral|mixtral|smollm|gemma|deepseek|granite", re.IGNORECASE)
 # Benchmarks and default arguments name published checkpoints, which always end in a size such as "8b" or "135M".
 CHECKPOINT = re.compile(r"[\w./-]+-\d+[bm]\b[\w-]*", re.IGNORECASE)
 

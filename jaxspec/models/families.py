@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jaxspec import checks
 from jaxspec.layers.config import DecoderConfig
-from jaxspec.models import llama, qwen3_5
+from jaxspec.models import granite_moe, llama, mixtral, qwen3_5, qwen3_5_moe, qwen3_moe, qwen3_next
 from jaxspec.models.base import Model
 from jaxspec.models.published import Json
 
@@ -20,6 +20,11 @@ class Family(NamedTuple):
 FAMILIES = {
     "model": Family(llama.Llama, llama.ARCHITECTURES, llama.parse),
     "qwen3_5": Family(qwen3_5.Qwen35, qwen3_5.ARCHITECTURES, qwen3_5.parse),
+    "qwen3_moe": Family(qwen3_moe.Qwen3Moe, qwen3_moe.ARCHITECTURES, qwen3_moe.parse),
+    "mixtral": Family(mixtral.Mixtral, mixtral.ARCHITECTURES, mixtral.parse),
+    "granite_moe": Family(granite_moe.GraniteMoe, granite_moe.ARCHITECTURES, granite_moe.parse),
+    "qwen3_5_moe": Family(qwen3_5_moe.Qwen35Moe, qwen3_5_moe.ARCHITECTURES, qwen3_5_moe.parse),
+    "qwen3_next": Family(qwen3_next.Qwen3Next, qwen3_next.ARCHITECTURES, qwen3_next.parse),
 }
 
 # The speculators layout describes a draft network's layers as a model's config. It has this type unless it says so.

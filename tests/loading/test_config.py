@@ -95,7 +95,7 @@ def test_a_window_that_never_applies_is_accepted(settings):
         ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "architecture"),
         ({"architectures": ["LlamaForCausalLM"], "model_type": "gemma"}, "gemma"),
-        ({"model_type": "qwen3_moe"}, "qwen3_moe"),
+        ({"model_type": "qwen2_moe"}, "qwen2_moe"),
         ({"model_type": "mistral"}, r"sliding_window \(4096\)"),
         (QWEN_WINDOW | {"max_window_layers": 3}, "sliding_window"),
         (QWEN_WINDOW | {"layer_types": ["full_attention", "sliding_attention"] * 2}, "sliding_window"),

@@ -10,7 +10,13 @@ from pathlib import Path
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.modeling_layers import MtpModel
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -62,34 +68,45 @@ def randomize(name: str, weight: torch.Tensor) -> torch.Tensor:
     return name.endswith("linear_attn.norm.weight") + deviation * torch.randn(weight.shape)
 
 
-def save_random_model(folder: Path, auto: type, settings: dict) -> None:
+def with_mtp_head(tensors: dict[str, torch.Tensor], config: PreTrainedConfig) -> dict[str, torch.Tensor]:
     """transformers builds no MTP head with the model, so its tensors are added here under their published names."""
-    auto.from_config(AutoConfig.for_model(**json.loads(json.dumps(settings)))).save_pretrained(folder)
-    (folder / "generation_config.json").unlink()
-    tensors, hidden = load_file(folder / "model.safetensors"), TEXT["hidden_size"]
-    tensors |= {f"mtp.layers.0.{name.split('.layers.3.')[1]}": x for name, x in tensors.items() if ".layers.3." in name}
+    hidden, last = config.hidden_size, f".layers.{config.num_hidden_layers - 1}."
+    head = {f"mtp.layers.0.{name.split(last)[1]}": x for name, x in tensors.items() if last in name}
     norms = "norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"
-    tensors |= {f"mtp.{norm}.weight": torch.empty(hidden) for norm in norms}
-    tensors["mtp.fc.weight"] = torch.empty(hidden, 2 * hidden)
+    head |= {f"mtp.{norm}.weight": torch.empty(hidden) for norm in norms}
+    return tensors | head | {"mtp.fc.weight": torch.empty(hidden, 2 * hidden)}
+
+
+def save_random_model(folder: Path, auto: type, settings: dict) -> None:
+    config = AutoConfig.for_model(**json.loads(json.dumps(settings)))
+    auto.from_config(config).save_pretrained(folder)
+    (folder / "generation_config.json").unlink()
+    tensors = with_mtp_head(load_file(folder / "model.safetensors"), config.get_text_config())
     tensors = {name: randomize(name, x).to(torch.bfloat16) for name, x in sorted(tensors.items())}
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 
 
-@torch.no_grad()
-def record(folder: Path, auto: type) -> None:
-    model = auto.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-    tokens = torch.randint(TEXT["vocab_size"], (1, NUM_TOKENS))
-    greedy = model.generate(tokens, do_sample=False, max_new_tokens=NUM_GREEDY)[0, NUM_TOKENS:]
-
+def draft_logits(model: PreTrainedModel, tokens: torch.Tensor) -> dict[str, torch.Tensor]:
     text_config = model.config.get_text_config()
     text_config.num_mtp_layers, text_config.mtp_layer_types = 1, ["full_attention"]
     head, state, drafts = MtpModel.from_pretrained(model), model.model(tokens).last_hidden_state, []
     for depth in (1, 2):  # The second pass takes the first one's output as its state, as drafting does.
-        positions = torch.arange(depth, NUM_TOKENS)[None, None]
+        positions = torch.arange(depth, NUM_TOKENS)[None]
+        positions = positions[None] if "mrope_section" in text_config.rope_parameters else positions
         state = head.forward_layer(0, state[:, :-1], positions, None, input_ids=tokens[:, depth:])
         drafts.append(head.shared_head(state)[0])
+    return {"first_draft_logits": drafts[0], "second_draft_logits": drafts[1]}
+
+
+@torch.no_grad()
+def record(folder: Path, auto: type, has_head: bool = True) -> None:
+    model = auto.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
+    tokens = torch.randint(TEXT["vocab_size"], (1, NUM_TOKENS))
+    greedy = model.generate(tokens, do_sample=False, max_new_tokens=NUM_GREEDY)[0, NUM_TOKENS:]
     recorded = {"tokens": tokens[0], "logits": model(tokens).logits[0], "greedy": greedy}
-    recorded |= {"first_draft_logits": drafts[0], "second_draft_logits": drafts[1]}
+    recorded |= draft_logits(model, tokens) if has_head else {}
     np.savez(folder / "expected.npz", **{name: x.numpy() for name, x in recorded.items()})
 
 

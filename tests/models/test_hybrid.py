@@ -35,7 +35,7 @@ def test_logits_match_transformers(name):
     assert relative_error(name) < 1e-5
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [*NAMES, "qwen3_5_moe", "qwen3_next"])
 def test_the_heads_logits_match_transformers(name):
     target, expected = open_checkpoint(FIXTURES / name), recorded(name)
     model, head, tokens = target.config, open_mtp_head(target), expected["tokens"][None]
@@ -105,7 +105,7 @@ def test_the_end_token_of_the_text_config_counts(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"architectures": ["Qwen3_5MoeForCausalLM"], "model_type": "qwen3_5_moe_text"}, "Qwen3_5MoeForCausalLM"),
+        ({"architectures": ["Qwen3_5ForTokenClassification"]}, "Qwen3_5ForTokenClassification"),
         ({"architectures": None, "model_type": "qwen4_exp"}, "qwen4_exp"),
         ({"attn_output_gate": False}, "attn_output_gate"),
         ({"output_gate_type": "sigmoid"}, "output_gate_type"),
