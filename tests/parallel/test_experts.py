@@ -1,0 +1,38 @@
+"""Experts are split by width. Two devices give what one does."""
+
+import numpy as np
+import pytest
+
+from tests.engine.harness import Recorder, generate, loop_of
+from tests.experts.families import HYBRIDS, OPTIONS, every_family, job
+from tests.experts.test_files import fp8_twins
+from tests.hybrid.harness import MTP, acceptance_histogram, assert_same, make_llm
+from tests.models.test_logits import FIXTURES
+
+SIZES = {"max_model_len": 64, "block_size": 16, "max_num_seqs": 1, "num_gpu_blocks_override": 4}
+
+
+def check_equal(folder, drafter, **options):
+    outputs, drafts = [], []
+    for shards in (1, 2):
+        with make_llm(folder, drafter, tensor_parallel_size=shards, **SIZES | OPTIONS | options) as llm:
+            recorder = Recorder(llm)
+            outputs.append(generate(llm, [job(19, 24, seed) for seed in range(2)]))
+            drafts.append([each for _, _, each in recorder.rounds()])
+            stacks = [x for weights in loop_of(llm).runner.weights for name, x in weights.items() if "experts" in name]
+            matrices = [x for x in stacks if x.ndim == 2]
+            assert matrices and all(x.addressable_data(0).size * shards == x.size for x in matrices)
+    assert_same(*outputs, atol=1e-4)
+    np.testing.assert_equal(*drafts)
+    assert acceptance_histogram(outputs[0])[1:].any()
+
+
+@every_family("mixtral")
+def test_two_devices_agree_with_one(name):
+    check_equal(FIXTURES / name, MTP if name in HYBRIDS else {"method": "ngram"})
+
+
+@pytest.mark.slow
+def test_in_fp8(tmp_path):
+    check_equal(fp8_twins("qwen3_next", tmp_path, "fp8 blocks")[0], MTP)
+    check_equal(FIXTURES / "qwen3_5_moe", MTP, quantization="fp8")
