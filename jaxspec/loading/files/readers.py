@@ -1,7 +1,6 @@
 """Readers of a checkpoint's files. A damaged file raises a ValueError that names it."""
 
 import json
-import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -13,6 +12,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 FLOAT_TYPES, FP8_TYPE = ("F16", "BF16", "F32"), "F8_E4M3"
+_NUMPY_TYPES = {"F16": jnp.float16, "BF16": jnp.bfloat16, "F32": jnp.float32, FP8_TYPE: jnp.float8_e4m3fn}
 
 
 class StoredScales(NamedTuple):
@@ -30,18 +30,11 @@ class StoredTensor(NamedTuple):
 
 def list_tensors(path: Path) -> list[StoredTensor]:
     """Reads only the header of a safetensors file."""
-
-    def read(name: str) -> np.ndarray:
-        # The pages of a mapped file count as our memory until it is closed, so it is opened for one tensor only.
-        with _reading(path), safe_open(path, framework="numpy") as file:
-            return _read_fp8(path, name) if file.get_slice(name).get_dtype() == FP8_TYPE else file.get_tensor(name)
-
-    with _reading(path), safe_open(path, framework="numpy") as file:
-        headers = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118  # not iterable
-        return [
-            StoredTensor(name, entry.get_dtype(), tuple(entry.get_shape()), partial(read, name))
-            for name, entry in headers.items()
-        ]
+    with _reading(path), safe_open(path, framework="numpy") as checked, path.open("rb") as file:
+        header, names = json.loads(file.read(int.from_bytes(file.read(8), "little"))), checked.keys()
+        read = partial(_read_tensor, path, file.tell())
+        entries = {name: header[name] for name in names}
+    return [StoredTensor(name, x["dtype"], tuple(x["shape"]), partial(read, name, x)) for name, x in entries.items()]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -56,12 +49,18 @@ def one_line(error: BaseException) -> str:
     return " ".join(str(error).split())[:300]
 
 
-def _read_fp8(path: Path, name: str) -> np.ndarray:
-    """The safetensors package has checked the header, but it cannot return FP8 to NumPy."""
-    with path.open("rb") as file:
-        entry = json.loads(file.read(int.from_bytes(file.read(8), "little")))[name]
-        values = np.fromfile(file, np.uint8, math.prod(entry["shape"]), offset=entry["data_offsets"][0])
-    return values.view(jnp.float8_e4m3fn).reshape(entry["shape"])
+def _read_tensor(path: Path, data_start: int, name: str, entry: dict[str, Any]) -> np.ndarray:
+    """The safetensors package has checked the header, but it does not read the floating-point tensors.
+
+    It cannot return FP8 to NumPy. It would also parse the header for each tensor, and experts make that very long.
+    """
+    with _reading(path):
+        if entry["dtype"] not in _NUMPY_TYPES:
+            with safe_open(path, framework="numpy") as file:
+                return file.get_tensor(name)
+        start, end = entry["data_offsets"]
+        data = np.fromfile(path, np.uint8, end - start, offset=data_start + start)
+        return data.view(_NUMPY_TYPES[entry["dtype"]]).reshape(entry["shape"])
 
 
 @contextmanager
