@@ -78,7 +78,7 @@ class Model(Network, Protocol):
     ) -> ForwardPass:
         """Runs the tokens through the layers, after the context that the caches hold.
 
-        The features are the states that enter the layers in `taps`. The tap `num_layers` is the final, normed state.
+        The features are the states that enter the layers in `taps`. The tap `num_layers` is the LM head's input.
         """
 
     def logits(
