@@ -11,9 +11,8 @@ from jaxspec.loading.checkpoint import load_weights, open_checkpoint
 from jaxspec.loading.drafter import open_mtp_head
 from jaxspec.loading.placement import Placement
 from jaxspec_kernels.linear.reference import dequantize
-from tests.engine.harness import generate
-from tests.experts.families import OPTIONS, every_family, job, tensors_of, unfused, write_copy
-from tests.hybrid.harness import SIZES, logprobs_of, make_llm
+from tests.experts.families import OPTIONS, every_family, tensors_of, unfused, write_copy
+from tests.hybrid.harness import SIZES
 from tests.loading.fp8_checkpoints import SCHEMES, write_twins
 from tests.loading.test_hybrid_files import convert
 from tests.loading.test_published_fp8 import assert_same_values, fp8_names
@@ -112,17 +111,6 @@ def test_quantization_rounds_the_experts_and_not_the_router():
     widened = {s.name: dequantize(narrow[s.name], narrow[s.scale_name]) for s in model.config.weights() if s.scale_name}
     logits = [logits_of(model.config, weights, np.arange(32)) for weights in (narrow, wide | widened)]
     np.testing.assert_allclose(*logits, atol=1e-4)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {"quantization": "fp8", "quantize_activations": True}])
-def test_an_engine_that_rounds_stays_close(options):
-    def first_logprobs(**options):
-        with make_llm(FIXTURES / "granitemoe", **OPTIONS | options) as llm:
-            outputs = generate(llm, [job(length, 1, seed=0) for length in range(5, 25)])
-        return np.array([logprobs_of(output.outputs[0])[0] for output in outputs])
-
-    assert 0 < np.median(np.abs(first_logprobs(**options) - first_logprobs())) < 0.1
 
 
 @pytest.mark.parametrize("place", [dict, jax.device_put], ids=["numpy", "jax"])

@@ -134,7 +134,7 @@ def test_a_failed_save_leaves_nothing(tmp_path, monkeypatch):
         ({"end_token_ids": [-1]}, {}, "end_token_ids"),
         ({"config": []}, {}, "config must be an object"),
         ({}, {"kind": "yarn"}, "kind of config"),
-        ({}, {"experts": 8}, "does not know 'experts'"),
+        ({}, {"towers": 8}, "does not know 'towers'"),
         ({}, {"hidden_size": None}, "hidden_size"),
         ({}, {"num_layers": 10**9}, "num_layers"),
         ({}, {"num_kv_heads": 3}, "multiple of num_kv_heads"),
