@@ -19,14 +19,21 @@ from jaxspec.training.programs import tapped_states
 from jaxspec.training.settings import Settings
 from tests.engine.harness import generate, metrics_of
 from tests.experts.families import HYBRIDS, NAMES, OPTIONS, config_of, every_family, job
-from tests.hybrid.harness import acceptance_histogram, assert_same, logprobs_of, make_llm, plain_decoder, with_pages
+from tests.hybrid.harness import (
+    MTP,
+    acceptance_histogram,
+    assert_same,
+    logprobs_of,
+    make_llm,
+    plain_decoder,
+    with_pages,
+)
 from tests.models.test_hybrid import recorded
 from tests.models.test_logits import FIXTURES, relative_error
 
 JOBS = [job(length, 30, seed) for seed, length in enumerate([41, 41, 9, 44, 37, 3])]
 PAIRS = [(name, drafter) for name in NAMES for drafter in ("ngram", "draft_model", "eagle3", "dflash")]
 PAIRS += [(name, drafter) for name in HYBRIDS for drafter in ("mtp", "mtp unpadded")]
-DEFAULT_PAIRS = [("qwen3_5_moe", "mtp")]
 
 
 @functools.cache
@@ -39,11 +46,13 @@ def test_logits_match_transformers(name):
     assert relative_error(name) < 1e-5
 
 
-@every_family("granitemoe")
+@every_family("qwen3_5_moe")
 def test_greedy_text_matches_transformers(name):
-    expected = recorded(name)
+    expected, drafter = recorded(name), MTP if name in HYBRIDS else None
     params = SamplingParams(temperature=0, max_tokens=len(expected["greedy"]), detokenize=False)
-    with LLM(FIXTURES / name, dtype="float32", max_num_seqs=1, max_model_len=128, **OPTIONS) as llm:
+    with make_llm(
+        FIXTURES / name, drafter, max_num_seqs=1, block_size=128, num_gpu_blocks_override=1, **OPTIONS
+    ) as llm:
         (output,) = llm.generate({"prompt_token_ids": expected["tokens"].tolist()}, params)
     assert list(output.outputs[0].token_ids) == expected["greedy"].tolist()
 
@@ -75,9 +84,8 @@ def speculative_config(name, drafter, folder):
     return {"model": folder}
 
 
-@pytest.mark.parametrize(
-    ("name", "drafter"), [pytest.param(*pair, marks=[pytest.mark.slow] * (pair not in DEFAULT_PAIRS)) for pair in PAIRS]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "drafter"), PAIRS)
 def test_a_drafter_gives_the_plain_text_under_preemption_and_prefix_hits(name, drafter, tmp_path):
     with make_llm(FIXTURES / name, speculative_config(name, drafter, tmp_path / "net"), **OPTIONS) as llm:
         outputs = generate(with_pages(llm, 32), JOBS) + generate(llm, JOBS[:2])

@@ -9,6 +9,8 @@ from tests.experts.test_files import fp8_twins
 from tests.hybrid.harness import MTP, acceptance_histogram, assert_same, make_llm
 from tests.models.test_logits import FIXTURES
 
+pytestmark = pytest.mark.slow
+
 SIZES = {"max_model_len": 64, "block_size": 16, "max_num_seqs": 1, "num_gpu_blocks_override": 4}
 
 
@@ -27,12 +29,11 @@ def check_equal(folder, drafter, **options):
     assert acceptance_histogram(outputs[0])[1:].any()
 
 
-@every_family("mixtral")
+@every_family()
 def test_two_devices_agree_with_one(name):
     check_equal(FIXTURES / name, MTP if name in HYBRIDS else {"method": "ngram"})
 
 
-@pytest.mark.slow
 def test_in_fp8(tmp_path):
     check_equal(fp8_twins("qwen3_next", tmp_path, "fp8 blocks")[0], MTP)
     check_equal(FIXTURES / "qwen3_5_moe", MTP, quantization="fp8")
