@@ -4,6 +4,7 @@ import functools
 import json
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -14,9 +15,12 @@ from jaxspec.loading.checkpoint import load_weights, open_checkpoint
 from jaxspec.loading.native.checkpoint import save_native
 from jaxspec.loading.random import random_weights
 from jaxspec.models.families import FAMILIES, parse_config
+from jaxspec.specs.caches import CacheSizes, arrays_of
+from jaxspec.specs.token_batch import TokenBatch
 from jaxspec.training.draft_net import net_config
 from jaxspec.training.programs import tapped_states
 from jaxspec.training.settings import Settings
+from jaxspec_kernels.attention import Segments
 from tests.engine.harness import generate, metrics_of
 from tests.experts.families import HYBRIDS, NAMES, OPTIONS, config_of, every_family, job
 from tests.hybrid.harness import (
@@ -145,3 +149,19 @@ def test_a_refusal_names_the_architecture_and_lists_those_that_run():
     with pytest.raises(ValueError, match="not 'Qwen2MoeForCausalLM'") as refusal:
         parse_config(config_of("qwen3_moe") | {"architectures": ["Qwen2MoeForCausalLM"]})
     assert all(name in str(refusal.value) for family in FAMILIES.values() for name in family.architectures.values())
+
+
+@every_family("mixtral")
+def test_packed_tokens_are_routed_as_padded_ones(name):
+    target, counts = open_checkpoint(FIXTURES / name, text_only=True), jnp.array([1, 4, 0, 2])
+    model, tokens = target.config, jnp.arange(16).reshape(4, 4)
+    segments = Segments(jnp.arange(4)[:, None], jnp.arange(4), jnp.zeros(4, int), counts)
+
+    @functools.partial(jax.jit, static_argnums=1)
+    def states(weights, budget):
+        caches = CacheSizes(4, 4, 4, jnp.float32).zeros(arrays_of(model.caches(), 4))
+        hidden = model.forward(weights, caches, TokenBatch(tokens, segments, True, budget=budget), "xla").hidden
+        return jnp.where(segments.is_real(4)[..., None], hidden, 0)
+
+    weights = load_weights(target, jnp.float32)
+    np.testing.assert_allclose(states(weights, 8), states(weights, None), atol=1e-5)
