@@ -19,7 +19,7 @@ SINGLE = ["ngram", "draft_model", "eagle3", *slow("dflash", "eagle", "dspark")]
 def configs(tiny_draft, tiny_heads):
     configs = {name: {"model": folder} for name, folder in (tiny_heads | {"draft_model": tiny_draft}).items()}
     auto = {f"auto+{name}": config | {"method": "auto", "num_learned_tokens": 2} for name, config in configs.items()}
-    auto["auto"] = {"method": "auto", "store_tokens": 1024}
+    auto["auto"] = {"method": "auto"}
     return configs | auto | {"ngram": {"method": "ngram", "prompt_lookup_min": 1}}
 
 
