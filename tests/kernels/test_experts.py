@@ -198,10 +198,11 @@ def router_operands(tokens, count, hidden, adds_one):
     return 3 * x, Norm(gain, 1e-6, adds_one), Projection(weight * hidden**-0.5, bias=bias if adds_one else None)
 
 
-@pytest.mark.parametrize("adds_one", [False, True])
+@pytest.mark.parametrize(("adds_one", "remainder"), [(False, 0), (True, 64)])
 @pytest.mark.parametrize("kernels", ROUTER_KERNELS)
-def test_the_kernel_gives_the_norm_and_the_routers_logits(kernels, adds_one):
-    x, norm, router = router_operands(*((2, 8, 256) if kernels == "interpret" else (8, 128, 2048)), adds_one)
+def test_the_kernel_gives_the_norm_and_the_routers_logits(kernels, adds_one, remainder):
+    tokens, count, hidden = (2, 8, 256) if kernels == "interpret" else (8, 128, 2816)
+    x, norm, router = router_operands(tokens, count, hidden + remainder, adds_one)
     normed, logits = jax.tree.map(
         lambda y: np.asarray(y, np.float32), norm_and_logits(x, norm, router, kernels=kernels)
     )
@@ -212,7 +213,7 @@ def test_the_kernel_gives_the_norm_and_the_routers_logits(kernels, adds_one):
 
 @pytest.mark.parametrize(("tokens", "kernels"), [(1, 3), (4, 4), (32, 4)])
 def test_a_small_batch_needs_few_kernels_and_no_sort(tokens, kernels):
-    count, hidden, width = 32, 128, 64
+    count, hidden, width = 32, 192, 64
     experts = jax.tree.map(lambda weight: weight.astype(jnp.bfloat16), random_experts(None, count, hidden, width))
 
     def layer(x, norm, router, experts):

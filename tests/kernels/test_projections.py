@@ -56,6 +56,9 @@ LARGE = {
     "27B out": Case(4, 6144, 5120, "residual grid"),
     "27B down, drafting": Case(32, 17408, 5120, "residual grid"),
     "27B qkv": Case(72, 5120, 14336, "norm head_norms adds_one gate grid", dim=256),
+    "a head in fp8": Case(8, 2048, 16384, "float32 fp8"),
+    "gpt-oss qkv": Case(8, 2880, 5120, "norm bias", dim=128),
+    "30B qkv": Case(8, 2048, 5120, "norm head_norms", dim=128),
     "Qwen3 qkv": Case(16, 4096, 6144, "norm head_norms", dim=128),
 }
 WIDE = {
@@ -145,9 +148,10 @@ def interpret_what_is_not_invariant():
     for tiling.MULTIPROCESSORS, case in [
         (3, Case(4, 4096, 128, "residual grid")),
         (6, Case(8, 512, 1664, "norm gated fp8")),
+        (2, Case(8, 768, 256, "gated grid")),
     ]:
         check(case, "pallas")
-    assert [(each.parts, each.features) for each in chosen] == [(4, 16), (1, 32)]
+    assert [(each.parts, each.features) for each in chosen] == [(4, 16), (1, 32), (1, 32)]
 
 
 def test_the_wide_kernel_and_uneven_fp8_tilings_interpreted():

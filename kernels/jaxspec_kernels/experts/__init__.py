@@ -55,7 +55,7 @@ def why_unsupported(shape: tuple[int, ...], scaling: Scaling | None, num_experts
 def norm_and_logits(x: Rows, norm: Norm, projection: Projection, *, kernels: Kernels) -> tuple[Rows, Logits]:
     """Returns `norm(x)`, and the router's projection of that in float32."""
     count, hidden = projection.shape
-    if kernels == "xla" or len(x) > MAX_SMALL_BATCH or count % EXPERTS_PER_BLOCK or hidden % GROUP_THREADS:
+    if kernels == "xla" or len(x) > MAX_SMALL_BATCH or count % EXPERTS_PER_BLOCK or hidden < GROUP_THREADS:
         return (x := norm(x)), linear.linear(x, projection, kernels="xla", dtype=jnp.float32)
     from jaxspec_kernels.experts import router  # needs a newer JAX than the reference does
 

@@ -33,29 +33,46 @@ def norm_and_logits(
 ) -> tuple[Float[Array, "tokens hidden"], Float[Array, "tokens experts"]]:
     """A block takes one token and a few experts. The projections' loop would keep only a few multiprocessors busy."""
     (tokens, hidden), num_experts = x.shape, len(router.weight)
-    layout = plgpu.Layout.WG_STRIDED((hidden,), math.gcd(hidden // GROUP_THREADS, 4))
+    # The threads must share a vector evenly. So a remainder is read as the last 128 features, some of them repeated.
+    remainder = hidden % GROUP_THREADS
+    pieces = [pl.ds(0, hidden - remainder)] + [pl.ds(hidden - GROUP_THREADS, GROUP_THREADS)] * (remainder > 0)
+    layouts = [plgpu.Layout.WG_STRIDED((each.size,), math.gcd(each.size // GROUP_THREADS, 4)) for each in pieces]
 
-    def load(ref: Ref) -> Array:
-        return plgpu.load(ref, layout=layout, optimized=False).astype(jnp.float32)
+    def load(ref: Ref) -> list[Array]:
+        return [
+            plgpu.load(ref.at[piece], layout=layout, optimized=False).astype(jnp.float32)
+            for piece, layout in zip(pieces, layouts, strict=True)
+        ]
+
+    def dot(a: list[Array], b: list[Array]) -> Array:
+        total = (a[0] * b[0]).sum()
+        if remainder:
+            place = plgpu.broadcasted_iota(jnp.int32, (GROUP_THREADS,), 0, layout=layouts[1])
+            total += jnp.where(place >= GROUP_THREADS - remainder, a[1] * b[1], 0).sum()
+        return total
 
     def rounded(values: Array) -> Array:
         return values.astype(x.dtype).astype(jnp.float32)
 
+    def with_gain(values: Array, gain: Array) -> Array:
+        return rounded(values * (1 + gain) if norm.adds_one else rounded(values) * gain)  # as `Norm` rounds
+
     def score_block(x_ref: Ref, norm: Norm, router: Projection, normed_ref: Ref, logits_ref: Ref) -> None:
         token, first = lax.axis_index("token"), lax.axis_index("experts") * EXPERTS_PER_BLOCK
         mosaic.start_next_kernel(interpret)
-        gain, rows = load(norm.gain), [load(router.weight.at[first + i]) for i in range(EXPERTS_PER_BLOCK)]
+        gains, rows = load(norm.gain), [load(router.weight.at[first + i]) for i in range(EXPERTS_PER_BLOCK)]
         biases = [0.0 if router.bias is None else router.bias[first + i].astype(jnp.float32) for i in range(len(rows))]
         mosaic.await_inputs(interpret)
         values = load(x_ref.at[token])
-        values *= lax.rsqrt((values * values).sum() / hidden + norm.eps)
-        normed = rounded(values * (1 + gain) if norm.adds_one else rounded(values) * gain)  # as `Norm` rounds
+        factor = lax.rsqrt(dot(values, values) / hidden + norm.eps)
+        normed = [with_gain(each * factor, gain) for each, gain in zip(values, gains, strict=True)]
         for i, (row, bias) in enumerate(zip(rows, biases, strict=True)):
-            logits_ref[token, first + i] = (normed * row).sum() + bias
+            logits_ref[token, first + i] = dot(normed, row) + bias
 
         @pl.when(first == 0)
         def _() -> None:
-            normed_ref[token] = normed.astype(x.dtype)
+            for piece, each in zip(pieces, normed, strict=True):
+                normed_ref[token, piece] = each.astype(x.dtype)
 
     grid = {"token": tokens, "experts": num_experts // EXPERTS_PER_BLOCK}
     out_type = [jax.ShapeDtypeStruct(x.shape, x.dtype), jax.ShapeDtypeStruct((tokens, num_experts), jnp.float32)]

@@ -15,6 +15,7 @@ MAX_WIDTH = 256  # The right operand of a wgmma has at most this many columns.
 QUANTIZED_WIDTHS = (64, 128)  # Such a weight is the left operand, so a stage holds a multiple of 64 rows of it.
 MAX_FP8_WEIGHTS_PER_STAGE = 32 << 10  # Once widened, this many weights take half of a block's registers.
 MAX_STAGES = 4
+STAGE_INPUTS = (512, 256, 128, 320, 192, 64)  # An iteration has a fixed cost, which is too much for 64 inputs.
 # A group is idle while it waits for wgmma, so unpacking only keeps up with the memory if a multiprocessor has several.
 # This many leave each thread enough registers for a whole stage. One more fits if a stage is half as large.
 PACKED_GROUPS, MAX_PACKED_WEIGHTS_PER_STAGE = 3, 32 << 10
@@ -68,11 +69,15 @@ def choose_tiling(
         weight_rows = tokens // block_tokens * outputs
         return _packed_tiling(block_tokens, weight_rows, projection, runs, widths, has_norm, allows_groups)
     parts = 2 if is_fp8 and not has_norm and inputs % 256 == 0 else 1
+    if parts == 2 and outputs > ROWS * MULTIPROCESSORS and ROWS // runs in widths:
+        # Such a weight has blocks enough without parts. They are small, so that a multiprocessor holds five at once.
+        return Tiling(block_tokens, ROWS // runs, stage_inputs=256, stages=min(2, inputs // 256), parts=1, groups=1)
     # A multiprocessor widens FP8 only twice as fast as its share of the memory's bandwidth delivers it. So when a few
     # get one block more than the rest, they finish much later. Smaller blocks divide the work more evenly.
     is_limited_by_widening = is_fp8 and tokens <= FEW_TOKENS
     can_use_four_parts = not is_invariant and parts == 2 and runs == 1 and inputs % 1024 == 0 and 16 in widths
-    if is_limited_by_widening and can_use_four_parts and 1 < outputs / 32 / MULTIPROCESSORS <= 1.5:
+    share = outputs / 32 / MULTIPROCESSORS  # of blocks with two parts, for each multiprocessor
+    if is_limited_by_widening and can_use_four_parts and (share <= 0.5 or 1 < share <= 1.5):
         return Tiling(tokens, features=16, stage_inputs=256, stages=min(2, inputs // 1024), parts=4, groups=1)
     widths = [n for n in widths if (parts * runs * n in QUANTIZED_WIDTHS if is_fp8 else runs * n <= MAX_WIDTH)]
     if projection.scale_block is not None:  # A run must lie within one row of a grid of scales.
@@ -88,7 +93,7 @@ def choose_tiling(
         return Tiling(tokens, features // 2, stage_inputs=128, stages=min(3, inputs // 128), parts=1, groups=1)
     resident_blocks = 2 if is_fp8 and rounds > 1 else 1
     budget = ALL_SHARED_BYTES // resident_blocks - has_norm * 2 * inputs  # The norm's gain is in shared memory too.
-    if block_tokens <= FEW_TOKENS:
+    if block_tokens <= FEW_TOKENS and rounds > 0.5:  # With fewer blocks, other kernels find idle multiprocessors.
         is_short = 2 * runs * features * inputs <= MAX_SHORT_BLOCK_BYTES
         budget = min(budget, (SHARED_BYTES_BESIDE_ATTENTION if is_short else SHARED_BYTES) // resident_blocks)
 
@@ -96,7 +101,7 @@ def choose_tiling(
         return budget // (parts * stage_inputs * (runs * features * weight.dtype.itemsize + 2 * block_tokens))
 
     fp8_sizes = [n for n in (512, 256, 128) if n * parts * runs * features <= MAX_FP8_WEIGHTS_PER_STAGE]
-    sizes = [n for n in (fp8_sizes if is_fp8 else (512, 256, 128, 64)) if inputs % (parts * n) == 0]
+    sizes = [n for n in (fp8_sizes if is_fp8 else STAGE_INPUTS) if inputs % (parts * n) == 0]
     stage_inputs = next((n for n in sizes if stages_that_fit(n) >= 3 and n * MIN_STEPS <= inputs), sizes[-1])
     stages = min(inputs // parts // stage_inputs, MAX_STAGES, max(2, stages_that_fit(stage_inputs)))
     return Tiling(block_tokens, features, stage_inputs, stages, parts, groups=1)
