@@ -30,6 +30,7 @@ logger = logging.getLogger("jaxspec")
 GIB = 2**30
 CPU_POOL_BYTES = 2 * GIB  # a CPU's memory is shared with everything else on the machine
 LOGIT_COPIES = 6  # the most float32 arrays the size of the logits that sampling holds at once
+PENALTY_COPIES = 2  # beside those, the most arrays that hold a number for each row and token id
 BYTES_PER_POSITION = 16  # for each position of a slot: token, predicted token, page number and scan scratch
 MAX_SLOT_STATE_SHARE = 0.5  # without max_num_seqs, slot state gets at most this share of the free memory
 SNAPSHOT_SHARE = 0.2  # snapshots get at most this share of the memory that would otherwise hold pages
@@ -97,9 +98,10 @@ def plan_limits(
         sizes = max(slots, prefill_tokens // SEGMENT_WIDTH), SEGMENT_WIDTH, max_len, jnp.dtype(dtype).itemsize
         activations += max(cache.xla_scratch_bytes(*sizes) for cache in target.caches()) // placement.shards
     record_bytes = sum(cache.record_bytes(jnp.dtype(dtype).itemsize) for cache in target.caches())
+    logit_rows = max(step_tokens, SCORED_SEGMENTS * SEGMENT_WIDTH) * LOGIT_COPIES + slots * PENALTY_COPIES
     fixed |= {
         "records": bool(max_depth) * step_tokens * record_bytes // placement.shards,
-        "logits": max(step_tokens, SCORED_SEGMENTS * SEGMENT_WIDTH) * target.vocab_size * 4 * LOGIT_COPIES,
+        "logits": logit_rows * target.vocab_size * 4,
         "activations": activations,
         "grammars": POOL_BYTES,
         "slots": slots * (max_len * BYTES_PER_POSITION + slot_bytes),
