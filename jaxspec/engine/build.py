@@ -1,6 +1,9 @@
 """Builds an engine from its options. The options and the memory budget are checked before the weights load."""
 
+import functools
 from dataclasses import replace
+
+import jax
 
 from jaxspec import checks
 from jaxspec.config import MAX_DEPTH, EngineConfig, SpeculativeConfig
@@ -9,7 +12,7 @@ from jaxspec.drafters.needs import DrafterNeeds
 from jaxspec.engine.control import Control
 from jaxspec.engine.device.kernel_choice import choose_kernels, why_caches_use_xla
 from jaxspec.engine.device.launching import rounds_per_launch
-from jaxspec.engine.device.memory import DrafterMemory, plan_limits
+from jaxspec.engine.device.memory import DrafterMemory, bytes_in_use, plan_limits, warn_of_reductions
 from jaxspec.engine.device.runner import Runner
 from jaxspec.engine.device.sharding import choose_mesh, splits_drafter
 from jaxspec.engine.device.startup import default_dtype, start_jax
@@ -50,7 +53,8 @@ def build_engine(
     is_target = draft is not None and (draft.folder, draft.config) == (target.folder, target.config)
     drafts_for_itself = is_target and draft_placement.shards == placement.shards
     max_depth, adapts_depth = _depth(speculative, step.needs)
-    limits = plan_limits(
+    plan = functools.partial(
+        plan_limits,
         config,
         model,
         dtype,
@@ -68,6 +72,8 @@ def build_engine(
         ),
         max_image_tokens=max_image_tokens,
     )
+    plan()  # This refuses what cannot fit, before any weight is loaded.
+    used_before = bytes_in_use(device)
 
     def load(checkpoint: Checkpoint, placement: Placement) -> Weights:
         if config.load_format == "dummy":
@@ -77,6 +83,9 @@ def build_engine(
     target_weights = load(target, placement)
     own = {} if draft is None else target_weights if drafts_for_itself else load(draft, draft_placement)
     weights = EngineWeights(target_weights, {} if drafter is None else drafter.borrow(own, target_weights))
+    jax.block_until_ready(weights)
+    limits = plan(loaded_bytes=bytes_in_use(device) - used_before)
+    warn_of_reductions(limits, config, model)
     runs_ahead_of_a_gpu = config.async_scheduling and device.platform != "cpu"
     policy = Policy(
         max_depth=max_depth,

@@ -8,7 +8,7 @@ from unittest import mock
 import pytest
 
 from jaxspec.config import EngineConfig
-from jaxspec.engine.device.memory import GIB, DrafterMemory, plan_limits
+from jaxspec.engine.device.memory import GIB, DrafterMemory, plan_limits, warn_of_reductions
 from jaxspec.models.llama import Llama
 from jaxspec.specs.caches import ArraySpec, arrays_of
 from jaxspec.specs.weights import shapes_of
@@ -23,14 +23,18 @@ def no_real_card(monkeypatch):
     monkeypatch.setattr("jaxspec.engine.device.memory._card_bytes", lambda device: 0)
 
 
-def plan(models=(TARGET,), depth=0, gib=80, used=0, platform="gpu", **options):
-    stats = {"bytes_limit": gib * GIB, "bytes_in_use": used * GIB}
+def plan(models=(TARGET,), depth=0, gib=80, used=0, loaded=0, platform="gpu", **options):
+    stats = {"bytes_limit": gib * GIB, "bytes_in_use": (used + loaded) * GIB}
     device = SimpleNamespace(platform=platform, memory_stats=lambda: stats)
     config = EngineConfig(model="any", **options)
     target, *drafts = models
     drafter = DrafterMemory(drafts[0].weights(), arrays_of(drafts[0].caches(), 64)) if drafts else None
     options = {"max_depth": depth, "adapts_depth": False, "uses_xla_attention": False}
-    return plan_limits(config, target, "bfloat16", device=device, drafter=drafter, **options)
+    limits = plan_limits(
+        config, target, "bfloat16", device=device, drafter=drafter, loaded_bytes=loaded * GIB, **options
+    )
+    warn_of_reductions(limits, config, target)
+    return limits
 
 
 def pool_bytes(limits, models=(TARGET,)):
@@ -44,6 +48,18 @@ def test_the_pool_takes_most_of_what_the_weights_leave(models, utilization, used
     left = (80 * utilization - used) * GIB - weights
     limits = plan(models, used=used, gpu_memory_utilization=utilization)
     assert left - 3 * GIB < pool_bytes(limits, models) < left
+
+
+def test_the_pool_shrinks_by_what_loading_took_beyond_the_weights():
+    weights = sum(2 * spec.size for spec in TARGET.weights())
+    assert pool_bytes(plan()) - pool_bytes(plan(loaded=17)) == pytest.approx(17 * GIB - weights, rel=0.01)
+
+
+def test_an_engine_plans_again_with_what_its_weights_took(make_llm, monkeypatch):
+    monkeypatch.setattr("jaxspec.engine.build.bytes_in_use", mock.Mock(side_effect=[GIB, 4 * GIB]))
+    monkeypatch.setattr("jaxspec.engine.device.memory.available_bytes", mock.Mock(side_effect=[3 * GIB, 0]))
+    with pytest.raises(ValueError, match=r"3\.00 for gaps between weights"):
+        make_llm()
 
 
 def test_the_logits_of_every_draft_are_counted():

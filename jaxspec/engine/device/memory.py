@@ -61,8 +61,9 @@ def plan_limits(
     placement: Placement = DEFAULT_PLACEMENT,
     drafter: DrafterMemory | None = None,
     max_image_tokens: int = 0,
+    loaded_bytes: int = 0,
 ) -> Limits:
-    """All sizes in bytes are those on one device."""
+    """All sizes in bytes are those on one device. Once the weights are loaded, `loaded_bytes` is what they took."""
     drafter, on_cpu, page_size = drafter or DrafterMemory(), device.platform == "cpu", config.block_size
     platform = "cpu" if on_cpu else "gpu"
     max_len = config.max_model_len or target.max_positions
@@ -72,11 +73,14 @@ def plan_limits(
     devices = [device] if placement.mesh is None else placement.mesh.devices.flat
     devices_per_memory = placement.shards if on_cpu else 1  # simulated devices have one memory between them
     available = min(available_bytes(each, config.gpu_memory_utilization) for each in devices) // devices_per_memory
+    available += loaded_bytes
     copies = [spec for spec in drafter.fp8_copies if placement.scales_of(spec) is None]
     fixed = {
         "the target's weights": placement.size(target.weights(), dtype),
         "the drafter's weights": drafter.placement.size(drafter.weights, dtype) + placement.size(copies, FP8),
     }
+    # The allocator gives an array a whole gap that is a little too large. Quantizing on the device leaves many gaps.
+    fixed["gaps between weights"] = max(0, loaded_bytes - sum(fixed.values()))
     states = [(arrays_of(target.caches(), page_size), placement.shards), (drafter.state, drafter.placement.shards)]
     sliding = sliding_arrays(states[0][0])  # A drafter's sliding layers keep all their pages.
     window_page_bytes = bytes_per("page", sliding, dtype, placement.shards)
@@ -117,7 +121,7 @@ def plan_limits(
     if snapshot_bytes and config.enable_prefix_caching:
         spare = available - sum(fixed.values()) - (num_pages or least) * page_bytes
         spare = min(spare, CPU_POOL_BYTES // devices_per_memory) if on_cpu else spare
-        num_snapshots = _count_snapshots(spare, snapshot_bytes, slots)
+        num_snapshots = max(0, min(SNAPSHOTS_PER_SLOT * slots, int(SNAPSHOT_SHARE * spare) // snapshot_bytes))
         fixed["snapshots"] = num_snapshots * snapshot_bytes
     windows = WindowLimits()
     if sliding:
@@ -148,10 +152,23 @@ def plan_limits(
         raise ValueError(_out_of_memory(parts, available, config, on_cpu))
     if num_pages < pages_per_request:
         max_len = max(2, num_pages * page_size)
-        logger.warning("max_model_len is %d, which is what the cache holds; set it to ask for another", max_len)
     shape = max_len, slots, prefill_tokens, page_size, num_pages
     max_image_tokens = min(max_image_tokens, max_len)
     return Limits(*shape, not on_cpu, uses_xla_attention, num_snapshots, max_image_tokens, snapshot_bytes > 0, windows)
+
+
+def warn_of_reductions(limits: Limits, config: EngineConfig, target: Model) -> None:
+    """Says which defaults the memory was too small for."""
+    if limits.has_slot_state and config.enable_prefix_caching and not limits.num_snapshots:
+        logger.warning("prefix caching is off: no snapshot of the model's state fits in memory")
+    if limits.max_model_len < (config.max_model_len or target.max_positions):
+        message = "max_model_len is %d, which is what the cache holds; set it to ask for another"
+        logger.warning(message, limits.max_model_len)
+
+
+def bytes_in_use(device: jax.Device) -> int:
+    """It is 0 on a CPU, whose allocator does not say."""
+    return (device.memory_stats() or {}).get("bytes_in_use", 0)
 
 
 def available_bytes(device: jax.Device, utilization: float) -> int:
@@ -170,13 +187,6 @@ def _card_bytes(device: jax.Device) -> int:
     except OSError:
         return 0
     return size.value
-
-
-def _count_snapshots(spare_bytes: int, snapshot_bytes: int, slots: int) -> int:
-    count = min(SNAPSHOTS_PER_SLOT * slots, int(SNAPSHOT_SHARE * spare_bytes) // snapshot_bytes)
-    if count == 0:
-        logger.warning("prefix caching is off: no snapshot of the model's state (%d MiB) fits", snapshot_bytes >> 20)
-    return max(count, 0)
 
 
 def _least_windows(window: int, max_depth: int, max_len: int, prefill_tokens: int, page_size: int) -> WindowLimits:
