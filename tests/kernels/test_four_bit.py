@@ -32,6 +32,7 @@ SMALL = {
 SEVERAL_GROUPS = {
     "split inputs": Case(4, 2048, 128, "residual bias asymmetric 128"),
     "own features": Case(16, 256, 896, "norm gated symmetric 128"),
+    "five groups": Case(4, 768, 896, "norm gated asymmetric 128"),
 }
 LARGE = {
     "27B gate": Case(4, 5120, 34816, "norm adds_one gated symmetric 128"),
@@ -64,6 +65,15 @@ def make_call(case):
     function, operands = plain.make_call(case)
     arrays = random_packed(case.outputs, case.inputs, Packing(kind, int(group_size)))
     return function, operands | {"projection": Projection(*arrays, operands["projection"].bias)}
+
+
+@pytest.mark.parametrize("kernels", ["interpret", pytest.param("pallas", marks=pytest.mark.gpu)])
+def test_a_packed_projection_runs_beside_a_plain_one(kernels):
+    check(
+        Case(8, 1280, 256, "norm adds_one symmetric 128"),
+        kernels,
+        functools.partial(plain.make_pair, make_call=make_call),
+    )
 
 
 def lowers_to_a_kernel(function, *arguments, **operands):
@@ -110,7 +120,7 @@ def interpret_several_groups():
     hopper.linear = lambda *operands, **options: kernel(*operands, **options | {"interpret": True})
     for case in SEVERAL_GROUPS.values():
         check(case, "pallas", make_call)
-    assert [(each.groups, each.splits_inputs) for each in chosen] == [(4, True), (3, False)]
+    assert [(each.groups, each.splits_inputs) for each in chosen] == [(4, True), (3, False), (5, False)]
 
 
 def test_several_groups_interpreted():

@@ -242,17 +242,13 @@ def test_fp8_inputs_are_rounded_token_by_token(kernels):
     assert (np.linalg.norm(got - want, axis=1) <= 2e-3 * np.linalg.norm(want, axis=1)).all()
 
 
+def make_pair(case, make_call=make_call):
+    operands = make_call(case)[1]
+    small = jnp.asarray(np.random.default_rng(1).standard_normal((64, case.inputs)), jnp.bfloat16)
+    return linear_pair, {"x": operands["x"], "large": operands["projection"], "small": small, "norm": operands["norm"]}
+
+
 @pytest.mark.parametrize("kernels", ["interpret", pytest.param("pallas", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("options", ["norm", "norm adds_one grid"])
 def test_a_pair_gives_both_projections(options, kernels):
-    def make_pair(case):
-        operands = make_call(case)[1]
-        small = jnp.asarray(np.random.default_rng(1).standard_normal((64, case.inputs)), jnp.bfloat16)
-        return linear_pair, {
-            "x": operands["x"],
-            "large": operands["projection"],
-            "small": small,
-            "norm": operands["norm"],
-        }
-
     check(Case(8, 1024, 256, options), kernels, make_pair)

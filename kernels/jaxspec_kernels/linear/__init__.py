@@ -101,7 +101,7 @@ def linear_pair(
 ) -> tuple[Float[Array, "tokens outputs"], Float[Array, "tokens padded"]]:
     """Two projections of `norm(x)`. The small one's outputs are float32, and may be followed by padding."""
     has_kernel = uses_kernel(len(x), large, kernels)
-    if has_kernel and len(x) <= MAX_UNROUNDED_TOKENS and large.packing is None:
+    if has_kernel and len(x) <= MAX_UNROUNDED_TOKENS:
         from jaxspec_kernels.linear import pair  # needs a newer JAX than the reference does
 
         return pair.linear_pair(x, large, Projection(_whole_blocks(small)), norm, interpret=kernels == "interpret")

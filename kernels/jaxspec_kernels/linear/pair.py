@@ -4,6 +4,7 @@ By itself the small one would keep a few multiprocessors busy for half as long a
 """
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
@@ -29,7 +30,7 @@ def linear_pair(
     widths = [n for n in range(16, 257, 8) if len(large.weight) % n == 0]
     large_tiling = choose_tiling(len(x), len(large.weight), large, 1, widths, has_norm=True, is_invariant=True)
     # Every block gets the shared memory of the greedier kind, so the small one's stages must not be the larger.
-    stage_inputs = min(large_tiling.stage_inputs, 256)
+    stage_inputs = math.gcd(large_tiling.stage_inputs, 256)
     stages = min(SMALL_STAGES, x.shape[1] // stage_inputs)
     small_tiling = Tiling(large_tiling.tokens, SMALL_FEATURES, stage_inputs, stages, parts=1, groups=1)
     small_blocks = len(small.weight) // SMALL_FEATURES

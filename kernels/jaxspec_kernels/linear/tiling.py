@@ -127,6 +127,11 @@ def _packed_tiling(
     allowed = [runs * n for n in widths if runs * n in QUANTIZED_WIDTHS]
     width = min(allowed) if rows <= ROWS * MULTIPROCESSORS * (most_resident if has_few_tokens else 1) else max(allowed)
     rounds = math.ceil(rows / width / MULTIPROCESSORS)
+    # With this many rows, three groups to a block would leave a third of the multiprocessors idle. Five smaller groups
+    # leave fewer idle, but have room only for few tokens, few scales and a short gain.
+    five_fit = tokens == 8 and projection.packing.group_size % 128 == inputs % 256 == 0 and inputs <= 8192
+    if allows_groups and five_fit and 4 < rows / ROWS / MULTIPROCESSORS <= 5:
+        return Tiling(tokens, ROWS // runs, stage_inputs=256, stages=min(2, inputs // 256), parts=1, groups=5)
     splits = 1
     if allows_groups and rounds == 1 and not has_norm:
         splits = max((n for n in range(2, PACKED_GROUPS + 2) if inputs % (n * 256) == 0), default=1)
