@@ -91,13 +91,9 @@ def depends_on_routing(work: Pass, batch: int) -> set[tuple[int, int]]:
 
 
 def _share_read(spec: WeightSpec, tokens: int, touched: Touched) -> float:
-    if not spec.num_experts:
-        return 1
-    return (spec.experts_per_token if tokens == 1 else touched[spec.num_experts, tokens]) / spec.num_experts
-
-
-def _size_for_a_token(spec: WeightSpec) -> int:
-    return spec.size // spec.num_experts * spec.experts_per_token if spec.num_experts else spec.size
+    if spec.num_experts and tokens > 1:
+        return touched[spec.num_experts, tokens] / spec.num_experts
+    return spec.size_for_a_token / spec.size
 
 
 def _stored_bytes(spec: WeightSpec, weights: Weights, dtype: DTypeLike) -> int:
@@ -121,7 +117,7 @@ def _bytes_and_flops(
     weight_bytes = sum(_stored_bytes(spec, weights, dtype) * _share_read(spec, tokens, touched) for spec in matrices)
     cache_bytes = sum(_cache_bytes(cache, dtype, context) for cache in work.caches)
     cache_flops = sum(cache.operations_per_token(context) for cache in work.caches)
-    token_flops = 2 * sum(map(_size_for_a_token, matrices)) + cache_flops
+    token_flops = 2 * sum(spec.size_for_a_token for spec in matrices) + cache_flops
     return weight_bytes + batch * cache_bytes, tokens * token_flops
 
 

@@ -51,6 +51,11 @@ class WeightSpec:
         return math.prod(self.shape)
 
     @property
+    def size_for_a_token(self) -> int:
+        """How many of its numbers one token is multiplied by."""
+        return self.size // self.num_experts * self.experts_per_token if self.num_experts else self.size
+
+    @property
     def projection(self) -> "WeightSpec | None":
         """The matrix that tokens are multiplied by, if this weight serves as one. Only these are quantized."""
         return self if self.scale_name is not None else self.tied

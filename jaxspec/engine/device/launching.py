@@ -56,8 +56,7 @@ def rounds_per_launch(config: StepConfig, weights: Weights) -> int:
     """How many rounds of a small batch one program should run on a GPU."""
 
     def bytes_read(spec: WeightSpec) -> float:
-        share = spec.experts_per_token / spec.num_experts if spec.num_experts else 1
-        return share * weights[spec.name].size * weights[spec.name].dtype.itemsize
+        return spec.size_for_a_token / spec.size * weights[spec.name].size * weights[spec.name].dtype.itemsize
 
     read = sum(bytes_read(spec) for spec in config.target.weights() if spec.projection is not None)
     return ROUNDS_OF_SHORT_STEPS if read <= MAX_SHORT_STEP_BYTES and config.mesh is None else 1

@@ -17,6 +17,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from jaxspec_kernels import mosaic
+from jaxspec_kernels.linear import TILE
 from jaxspec_kernels.linear.gates import Gated, combine_in_kernel
 from jaxspec_kernels.linear.norm import PARTIAL_SUMS as SLICE
 from jaxspec_kernels.linear.operands import Norm, Projection
@@ -26,6 +27,7 @@ from jaxspec_kernels.mosaic.copier import GROUPS, run_with_copier
 from jaxspec_kernels.mosaic.rows import load_rows, store_rows
 
 TILE_TOKENS, STAGES = GROUPS * ROWS, 4
+assert TILE == (TILE_TOKENS, MAX_WIDTH)  # The package chooses this kernel by `TILE`, without importing it.
 STORED_COLUMNS = 128  # More of the residual would not fit in registers beside the product.
 
 
