@@ -18,7 +18,6 @@ from jaxspec.loading.random import random_weights
 from jaxspec.sampling.verifiers import Verifier
 from jaxspec.specs.caches import CacheSizes, arrays_of
 from jaxspec.step.state import EngineWeights, State, StepConfig
-from jaxspec_kernels.linear import Packing
 
 LIMITS = Limits(max_model_len=256, num_slots=64, max_prefill_tokens=2048, page_size=64, num_pages=8)
 LLAMA = open_checkpoint(folder_of("llama-3.1-8b")).config
@@ -34,10 +33,9 @@ MODELS = {name: open_checkpoint(folder_of(name)).config for name in SHAPES} | {
 }
 
 
-def programs_of(model, fp8, kernels="invariant", packing=None):
+def programs_of(model, fp8, kernels="invariant"):
     config = replace(MODELS[model], num_layers=4 if "27b" in model else 6 if "gemma" in model else 1)
-    packed = {spec.name: packing for spec in config.weights() if packing and ".mlp." in spec.name and spec.scale_name}
-    weights = jax.eval_shape(lambda: random_weights(config, jnp.bfloat16, 0, Placement(fp8, stored_scales=packed)))
+    weights = jax.eval_shape(lambda: random_weights(config, jnp.bfloat16, 0, Placement(fp8=fp8)))
     caches = jax.eval_shape(lambda: CacheSizes(64, 8, 64, jnp.bfloat16).zeros(arrays_of(config.caches(), 64)))
     state = State(plans.blank_slots(64, 256), np.zeros((64, 4), np.int32), caches, ())
     step = StepConfig(config, None, Verifier(), kernels, 64)
@@ -62,11 +60,6 @@ def lowered(model, shape, fp8=False, kernels="invariant"):
 )
 def test_only_large_bf16_models_overlap_their_kernel_launches(model, fp8, rows, options):
     assert programs_of(model, fp8).launch_options(Shape("decode", rows, 4)) == options
-
-
-def test_a_step_with_4_bit_weights_is_one_graph():
-    programs = programs_of("llama-3.1-8b", False, packing=Packing("symmetric", 128))
-    assert programs.launch_options(Shape("decode", 1, 4)) == ONE_GRAPH
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,7 @@ from jaxspec.step.decode import decode_rounds
 from jaxspec.step.prefill import prefill, prefill_drafter, score_prompts
 from jaxspec.step.snapshots import Snapshots, restore_snapshot, save_snapshot
 from jaxspec.step.state import EngineWeights, State, StepConfig
+from jaxspec_kernels.linear import FP8
 
 Kind = Literal[
     "admit",
@@ -194,10 +195,10 @@ class Programs:
     def launch_options(self, shape: Shape) -> dict[str, Any]:
         if shape.kind != "decode":
             return ONE_GRAPH
-        # Kernels that widen weights are too busy to gain from an early start, and too short for a slow host to keep up.
-        is_quantized = any(spec.scale_name in self._weights.target for spec in self.config.target.weights())
+        # FP8 kernels are too busy widening to gain from an early start, and too short for a slow host to keep up.
+        has_fp8 = any(weight.dtype == FP8 for weight in self._weights.target.values())
         tokens = self.config.needs.token_budget(shape.size, shape.depth)
-        if not is_quantized and shape.rounds == 1 and overlap_is_faster(self.config, tokens):
+        if not has_fp8 and shape.rounds == 1 and overlap_is_faster(self.config, tokens):
             return OVERLAPPED
         return CONCURRENT if has_slot_state(self.config.target.caches()) else ONE_GRAPH
 
