@@ -3,12 +3,14 @@
 Every model uses these names for them, which lets a draft network borrow its target's.
 """
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxspec.layers.config import DecoderConfig
 from jaxspec.layers.linear import BY_OUTPUT, Linear, linear_weights
 from jaxspec.specs.sharding import AXIS
 from jaxspec.specs.weights import Weights, WeightSpec, stored_as
@@ -24,6 +26,15 @@ def embedding_weight(published_module: str, vocab: int, hidden: int, tied: Weigh
 
 def lm_head_weight(published_module: str, vocab: int, hidden: int) -> WeightSpec:
     return linear_weights("head", {published_module: vocab}, hidden, shard_axis=BY_OUTPUT)[0]
+
+
+def with_embedding_and_lm_head(config: DecoderConfig, specs: Iterable[WeightSpec]) -> tuple[WeightSpec, ...]:
+    """All of a model's weights. Random ones are drawn in this order, so changing it changes the text for a seed."""
+    sizes = config.vocab_size, config.hidden_size
+    lm_head = lm_head_weight("lm_head", *sizes)
+    if config.tie_embeddings:
+        return embedding_weight("model.embed_tokens", *sizes, tied=lm_head), *specs
+    return embedding_weight("model.embed_tokens", *sizes), *specs, lm_head
 
 
 def lm_head_arrays(weights: Weights) -> Weights:

@@ -14,7 +14,7 @@ from jaxspec.layers.group_router import GroupRouting
 from jaxspec.layers.latent_attention import LatentSizes
 from jaxspec.layers.latent_decoder import LatentConfig, LatentLayer
 from jaxspec.layers.rope import RopeScaling
-from jaxspec.layers.vocabulary import embedding_weight, lm_head_weight
+from jaxspec.layers.vocabulary import with_embedding_and_lm_head
 from jaxspec.models import llama
 from jaxspec.models.base import ForwardPass
 from jaxspec.models.latent_mtp import LatentMtpConfig
@@ -74,14 +74,8 @@ class DeepseekV3(LatentConfig, llama.Llama):
         return LatentMtpConfig(**own, taps=(self.num_layers,), target_hidden_size=self.hidden_size)
 
     def weights(self) -> tuple[WeightSpec, ...]:
-        lm_head = lm_head_weight("lm_head", self.vocab_size, self.hidden_size)
-        tied = lm_head if self.tie_embeddings else None
-        return (
-            embedding_weight("model.embed_tokens", self.vocab_size, self.hidden_size, tied),
-            *(spec for i in range(self.num_layers) for spec in self.weights_of_layer(i, f"model.layers.{i}")),
-            self.norm_weight("norm", "model.norm", self.hidden_size),
-            *([] if tied else [lm_head]),
-        )
+        specs = [spec for i in range(self.num_layers) for spec in self.weights_of_layer(i, f"model.layers.{i}")]
+        return with_embedding_and_lm_head(self, [*specs, self.norm_weight("norm", "model.norm", self.hidden_size)])
 
     def standard_name(self, name: str) -> str:
         return name.removeprefix("language_model.")

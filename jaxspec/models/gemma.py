@@ -12,7 +12,7 @@ from jaxspec.layers.config import DecoderConfig
 from jaxspec.layers.linear import Linear, linear_weights
 from jaxspec.layers.sandwich import SandwichLayer, scaled
 from jaxspec.layers.sandwich_config import SandwichConfig, sandwich_weights
-from jaxspec.layers.vocabulary import embed, embedding_weight, lm_head_weight, lm_logits
+from jaxspec.layers.vocabulary import embed, lm_logits, with_embedding_and_lm_head
 from jaxspec.models.base import ForwardPass
 from jaxspec.specs.caches import Caches, CacheSpec
 from jaxspec.specs.token_batch import Flat, TokenBatch
@@ -53,12 +53,7 @@ class Gemma(SandwichConfig):
         return bool(_OTHER_MODALITIES.match(name)) or super().ignores_tensor(name)
 
     def weights(self) -> tuple[WeightSpec, ...]:
-        lm_head = lm_head_weight("lm_head", self.vocab_size, self.hidden_size)
-        tied = lm_head if self.tie_embeddings else None
-        specs = [
-            embedding_weight("model.embed_tokens", self.vocab_size, self.hidden_size, tied),
-            self.norm_weight("norm", "model.norm", self.hidden_size),
-        ]
+        specs = [self.norm_weight("norm", "model.norm", self.hidden_size)]
         if width := self.num_layers * self.layer_input_size:
             specs += [
                 stored_as("inputs.embed.weight", "model.embed_tokens_per_layer.weight", (self.vocab_size, width)),
@@ -67,7 +62,7 @@ class Gemma(SandwichConfig):
             ]
         for index in range(self.num_layers):
             specs += sandwich_weights(self, index, f"model.layers.{index}")
-        return tuple(specs if tied else [*specs, lm_head])
+        return with_embedding_and_lm_head(self, specs)
 
     def caches(self) -> tuple[CacheSpec, ...]:
         return tuple(self.of_layer(index).attention_cache for index in range(self.num_layers - self.borrowing_layers))

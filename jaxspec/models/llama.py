@@ -14,7 +14,7 @@ from jaxspec.layers.attention import addresses
 from jaxspec.layers.config import DecoderConfig
 from jaxspec.layers.decoder import DecoderLayer, decoder_layer_weights
 from jaxspec.layers.linear import norm_weight
-from jaxspec.layers.vocabulary import embed, embedding_weight, lm_head_weight, lm_logits
+from jaxspec.layers.vocabulary import embed, lm_logits, with_embedding_and_lm_head
 from jaxspec.models.base import ForwardPass, Model
 from jaxspec.models.draft_config import MtpConfig
 from jaxspec.models.published import MAX_LAYERS, Json, flag, head_sizes, parse_rope, size, sliding_layers_in
@@ -69,15 +69,10 @@ class Llama(DecoderConfig):
         return None
 
     def weights(self) -> tuple[WeightSpec, ...]:
-        lm_head = lm_head_weight("lm_head", self.vocab_size, self.hidden_size)
-        tied = lm_head if self.tie_embeddings else None
-        specs = [
-            embedding_weight("model.embed_tokens", self.vocab_size, self.hidden_size, tied),
-            norm_weight("norm", "model.norm", self.hidden_size),
-        ]
+        specs = [norm_weight("norm", "model.norm", self.hidden_size)]
         for index in range(self.num_layers):
             specs += decoder_layer_weights(f"layers.{index}", f"model.layers.{index}", self.of_layer(index))
-        return tuple(specs if tied else [*specs, lm_head])
+        return with_embedding_and_lm_head(self, specs)
 
     def caches(self) -> tuple[CacheSpec, ...]:
         return tuple(self.of_layer(index).attention_cache for index in range(self.num_layers))

@@ -13,7 +13,7 @@ from jaxspec.layers.attention import write_indices_of
 from jaxspec.layers.config import DecoderConfig
 from jaxspec.layers.decoder import DecoderLayer, decoder_layer_weights
 from jaxspec.layers.delta_net import RecurrentLayer, recurrent_layer_weights
-from jaxspec.layers.vocabulary import embedding_weight, lm_head_weight, lm_logits
+from jaxspec.layers.vocabulary import lm_logits, with_embedding_and_lm_head
 from jaxspec.models.base import ForwardPass, Model
 from jaxspec.models.draft_config import MTP_PREFIX, MtpConfig
 from jaxspec.models.published import (
@@ -89,18 +89,13 @@ class Qwen35(DecoderConfig):
         return MtpConfig(**own, taps=(self.num_layers,), target_hidden_size=self.hidden_size)
 
     def weights(self) -> tuple[WeightSpec, ...]:
-        lm_head = lm_head_weight("lm_head", self.vocab_size, self.hidden_size)
-        tied = lm_head if self.tie_embeddings else None
-        specs = [
-            embedding_weight("model.embed_tokens", self.vocab_size, self.hidden_size, tied),
-            self.norm_weight("norm", "model.norm", self.hidden_size),
-        ]
+        specs = [self.norm_weight("norm", "model.norm", self.hidden_size)]
         for index in range(self.num_layers):
             layer = f"layers.{index}", f"model.layers.{index}", self.of_layer(index)
             is_attention = index in self.attention_layers
             specs += decoder_layer_weights(*layer) if is_attention else recurrent_layer_weights(*layer, self.recurrent)
         specs += self.vision.weights() if self.vision else []
-        return tuple(specs if tied else [*specs, lm_head])
+        return with_embedding_and_lm_head(self, specs)
 
     def standard_name(self, name: str) -> str:
         return name.replace("model.language_model.", "model.", 1)
