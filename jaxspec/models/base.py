@@ -1,16 +1,19 @@
 """What the engine asks of a model. A model is a frozen, hashable description; its arrays are passed in."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxspec.layers.config import DecoderConfig, Fp8Use
 from jaxspec.models.draft_config import MtpConfig
 from jaxspec.models.vision import VisionTower
-from jaxspec.specs.caches import Caches, CacheSpec, Records
-from jaxspec.specs.token_batch import Features, Hidden, TokenBatch
+from jaxspec.specs.caches import Cache, Caches, CacheSpec, Records
+from jaxspec.specs.token_batch import Features, Flat, Hidden, TokenBatch
 from jaxspec.specs.weights import Weights, WeightSpec
 from jaxspec_kernels import Kernels
+from jaxspec_kernels.linear import Norm
 
 
 class ForwardPass(NamedTuple):
@@ -18,6 +21,22 @@ class ForwardPass(NamedTuple):
     features: Features
     caches: Caches
     records: tuple[Records, ...]  # one entry for each cache, passed to `CacheSpec.commit`
+
+    @staticmethod
+    def from_states(
+        batch: TokenBatch,
+        states: Sequence[Flat],
+        final_norm: Norm,
+        taps: tuple[int, ...],
+        caches: Sequence[Cache],
+        records: Sequence[Records] = (),
+    ) -> "ForwardPass":
+        """`states` are each layer's input, and then the last layer's output. Only recurrent layers have records."""
+        x = states[-1]
+        tappable = [*states[:-1], final_norm(x)]
+        features = jnp.concatenate([tappable[tap] for tap in taps] or [x[:, :0]], axis=-1)
+        records = records or [None] * len(caches)
+        return ForwardPass(batch.unflatten(x), batch.unflatten(features), tuple(caches), tuple(records))
 
 
 @runtime_checkable

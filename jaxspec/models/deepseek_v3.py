@@ -6,8 +6,6 @@ DeepSeek-R1, Moonlight, Kimi-K2, the text model of Kimi-K2.5 and GLM-4.7-Flash b
 import math
 from dataclasses import dataclass, replace
 
-import jax.numpy as jnp
-
 from jaxspec import checks
 from jaxspec.layers.config import ExpertConfig
 from jaxspec.layers.group_router import GroupRouting
@@ -94,9 +92,7 @@ class DeepseekV3(LatentConfig, llama.Llama):
             states.append(x)
             x, pages = LatentLayer(weights, index, self, kernels)(x, pages, batch.segments, batch.width, rotation)
             updated.append(pages)
-        states.append(self.norm(weights, "norm")(x))
-        features = jnp.concatenate([states[tap] for tap in taps] or [x[:, :0]], axis=-1)
-        return ForwardPass(batch.unflatten(x), batch.unflatten(features), tuple(updated), (None,) * self.num_layers)
+        return ForwardPass.from_states(batch, [*states, x], self.norm(weights, "norm"), taps, updated)
 
 
 def parse(whole: Json, model_type: str) -> DeepseekV3:

@@ -85,9 +85,7 @@ class Gemma(SandwichConfig):
             else:
                 x, updated[index] = layer(x, caches[index], segments, batch.width, rotation, write_indices, embedded)
                 latest[window] = updated[index]
-        states.append(self.norm(weights, "norm")(x))
-        features = jnp.concatenate([states[tap] for tap in taps] or [x[:, :0]], axis=-1)
-        return ForwardPass(batch.unflatten(x), batch.unflatten(features), tuple(updated), (None,) * len(caches))
+        return ForwardPass.from_states(batch, [*states, x], self.norm(weights, "norm"), taps, updated)
 
     def logits(
         self, weights: Weights, hidden: Float[Array, "*tokens hidden"], kernels: Kernels

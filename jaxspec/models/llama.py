@@ -6,7 +6,6 @@ windows, and in the defaults of their configs.
 
 from dataclasses import dataclass, replace
 
-import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxspec import checks
@@ -95,9 +94,7 @@ class Llama(DecoderConfig):
             layer = DecoderLayer(weights, f"layers.{index}", config, kernels)
             x, pages = layer(x, pages, segments, batch.width, rotation, write_indices)
             updated.append(pages)
-        states.append(self.norm(weights, "norm")(x))
-        features = jnp.concatenate([states[tap] for tap in taps] or [x[:, :0]], axis=-1)
-        return ForwardPass(batch.unflatten(x), batch.unflatten(features), tuple(updated), (None,) * self.num_layers)
+        return ForwardPass.from_states(batch, [*states, x], self.norm(weights, "norm"), taps, updated)
 
     def logits(
         self, weights: Weights, hidden: Float[Array, "*tokens hidden"], kernels: Kernels

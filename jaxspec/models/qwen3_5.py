@@ -5,7 +5,6 @@ The others have gated attention with partial RoPE. Published checkpoints also ho
 
 from dataclasses import dataclass, replace
 
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxspec import checks
@@ -130,9 +129,7 @@ class Qwen35(DecoderConfig):
                 x, cache, record = recurrent(x, cache, batch.segments, batch.width, batch.has_drafts)
             updated.append(cache)
             records.append(record)
-        states.append(self.norm(weights, "norm")(x))
-        features = jnp.concatenate([states[tap] for tap in taps] or [x[:, :0]], axis=-1)
-        return ForwardPass(batch.unflatten(x), batch.unflatten(features), tuple(updated), tuple(records))
+        return ForwardPass.from_states(batch, [*states, x], self.norm(weights, "norm"), taps, updated, records)
 
     def logits(
         self, weights: Weights, hidden: Float[Array, "*tokens hidden"], kernels: Kernels
