@@ -10,7 +10,7 @@ from jaxspec.config import SpeculativeConfig
 from jaxspec.layers.vocabulary import EMBEDDING, LM_HEAD
 from jaxspec.loading.checkpoint import Checkpoint, load_weights, open_checkpoint
 from jaxspec.loading.draft_nets.export import export_speculators
-from jaxspec.loading.drafter import open_drafter, open_mtp_head
+from jaxspec.loading.drafter import open_drafter, open_usable_mtp_head
 from jaxspec.loading.files.readers import read_json
 from jaxspec.loading.native import store
 from jaxspec.loading.native.checkpoint import save_native
@@ -73,7 +73,7 @@ def save_speculators(folder: Path, net: DraftNetConfig, weights: Weights, target
 
 def _save_whole(output: Path, source: Checkpoint, dtype: str) -> None:
     weights = load_weights(source, dtype)  # This comes first, since only downloaded files show whether there is a head.
-    head = None if isinstance(source.config, DraftNetConfig) else open_mtp_head(source)
+    head = None if isinstance(source.config, DraftNetConfig) else open_usable_mtp_head(source)
     save_native(
         output,
         source.config,

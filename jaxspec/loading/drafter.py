@@ -35,7 +35,7 @@ def open_drafter_of(target: Checkpoint[Model], speculative: SpeculativeConfig | 
     with naming_in_errors(holder.name):
         if (head := open_mtp_head(holder)) is None:
             raise ValueError("method 'mtp' needs an MTP head, and this checkpoint has none; use another drafter")
-        return replace(head, config=_fit_to_target(head.config, speculative, target.config))
+    return _fitted(holder.name, head, speculative, target.config)
 
 
 def _names_assistant(speculative: SpeculativeConfig) -> bool:
@@ -53,26 +53,27 @@ def _open_learned_drafter(target: Checkpoint[Model], speculative: SpeculativeCon
     options = speculative.of_learned
     if speculative.model is not None:
         named = open_drafter(options, target.config)
-        lends_head = has_slot_state(named.config.caches()) and _has_usable_mtp_head(named)
-        return open_drafter_of(target, replace(options, method="mtp")) if lends_head else named
-    if _has_usable_mtp_head(target):
-        return open_drafter_of(target, options)
+        head = open_usable_mtp_head(named) if has_slot_state(named.config.caches()) else None
+        return named if head is None else _fitted(named.name, head, options, target.config)
+    if (head := open_usable_mtp_head(target)) is not None:
+        return _fitted(target.name, head, options, target.config)
     for name in ("num_learned_tokens", "rope_theta", _TAPS):
         if getattr(speculative, name) is not None:
             raise ValueError(f"{name} needs a head or a draft model, and {target.name!r} has no usable MTP head")
     return None
 
 
-def _has_usable_mtp_head(model: Checkpoint[Model]) -> bool:
+def open_usable_mtp_head(model: Checkpoint[Model]) -> Checkpoint[DraftNetConfig] | None:
+    """For a caller that can do without the head, so an unsupported one causes only a warning."""
     try:
         if model.config.mtp_head() is None:
-            return False
+            return None
     except ValueError as error:
         logger.warning("the MTP head of %r is not used: %s", model.name, error)
-        return False
+        return None
     if not is_native(model.folder) and listed_tensor_names(model.folder) is None:
         fetch_files(model.name, model.folder, [SINGLE_FILE])  # Only the file itself can tell whether it has the head.
-    return open_mtp_head(model) is not None
+    return open_mtp_head(model)
 
 
 def open_mtp_head(model: Checkpoint[Model]) -> Checkpoint[DraftNetConfig] | None:
@@ -97,9 +98,9 @@ def open_drafter(speculative: SpeculativeConfig, target: Model) -> Checkpoint:
     if not is_native(folder) and (net := _published_draft_net(name, folder, speculative, target)):
         return Checkpoint(name, folder, net, frozenset())  # its config often lists another model's end tokens
     checkpoint = open_folder(name, folder)
+    if isinstance(checkpoint.config, DraftNetConfig):
+        return _fitted(name, checkpoint, speculative, target)
     with naming_in_errors(name):
-        if isinstance(checkpoint.config, DraftNetConfig):
-            return replace(checkpoint, config=_fit_to_target(checkpoint.config, speculative, target))
         _check_method(speculative, "draft_model")
         if speculative.rope_theta is not None or _given_taps(speculative) is not None:
             raise ValueError(f"it is a draft model, and rope_theta and {_TAPS} apply only to heads")
@@ -132,6 +133,11 @@ def _published_draft_net(
         if tensors:  # random weights need only the config
             match_draft_net_tensors(net, tensors)
         return net
+
+
+def _fitted(name: str, head: Checkpoint[DraftNetConfig], speculative: SpeculativeConfig, target: Model) -> Checkpoint:
+    with naming_in_errors(name):
+        return replace(head, config=_fit_to_target(head.config, speculative, target))
 
 
 def _fit_to_target(net: DraftNetConfig, speculative: SpeculativeConfig, target: Model) -> DraftNetConfig:

@@ -115,3 +115,10 @@ def test_a_model_with_several_heads_runs_without_them():
     with pytest.raises(ValueError, match="num_nextn_predict_layers"):
         replace(MODEL, mtp_layers=2).mtp_head()
     assert replace(MODEL, mtp_layers=2).ignores_tensor("model.layers.3.enorm.weight")
+
+
+def test_a_model_with_several_heads_converts_without_them(tmp_path, caplog):
+    source = write_copy(NAME, tmp_path / "copy", tensors_of(NAME))
+    (source / "config.json").write_text(json.dumps(config_of(NAME) | {"num_nextn_predict_layers": 2}))
+    assert open_checkpoint(convert(source, tmp_path / "native")).config == replace(MODEL, mtp_layers=2)
+    assert "num_nextn_predict_layers" in caplog.text
