@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxspec import checks
+from jaxspec.text import harmony
 from jaxspec.text.messages import Message, developer_as_system, images_in, read_messages
 from jaxspec.text.sandbox import MAX_TEMPLATE_LENGTH, Template, compile_template
 from jaxspec.warn_once import new_warn_once
@@ -31,7 +32,10 @@ def render_chat(model_templates: Mapping[str, str], messages: Any, options: Mapp
     conversation = read_messages(messages)
     if (images := images_in(conversation)) and not {"image", "image_url"} & template.keys_and_literals:
         raise ValueError(f"{next(iter(images))} is an image, and the chat template has no place for one")
-    if "developer" not in template.keys_and_literals:
+    if harmony.is_harmony(template):
+        conversation = harmony.fit_conversation(conversation)
+        variables["tools"] = variables["tools"] and list(map(harmony.with_description, variables["tools"]))
+    elif "developer" not in template.keys_and_literals:
         conversation = developer_as_system(conversation)
     _warn_of_ignored_inputs(template, conversation, variables)
     if continues:

@@ -187,6 +187,32 @@ def test_the_reasoning_before_a_call_without_content_is_offered_as_thinking(rend
     assert render([message], "{{ messages[0].thinking }}") == expected
 
 
+HARMONY = (
+    "{{ '<|channel|>' }}{% for m in messages %}[{{ m.role }} {{ m.content }}"
+    "{{ m.tool_calls[0].name if m.tool_calls }}]{% endfor %}"
+)
+
+
+def test_harmony_gets_all_instructions_in_its_first_message(render):
+    roles = "system", "developer", "user", "system"
+    messages = [{"role": role, "content": str(index)} for index, role in enumerate(roles)]
+    assert render(messages, HARMONY) == "<|channel|>[system 0\n\n1\n\n3][user 2]"
+
+
+@pytest.mark.parametrize("results", [[("b", "B"), ("a", "A")], [(None, "A"), (None, "B")]])
+def test_harmony_gets_each_call_alone_and_then_its_result(render, results):
+    calls = {"role": "assistant", "content": "Wait:", "tool_calls": [{"id": x, "name": x} for x in "ab"]}
+    messages = [calls, *({"role": "tool", "tool_call_id": call, "content": text} for call, text in results), *HELLO]
+    assert render(messages, HARMONY) == "<|channel|>[assistant Wait:a][tool A][assistant b][tool B][user hi]"
+
+
+def test_only_harmony_gets_a_description_for_every_tool(render):
+    tools = [{"function": {"name": "a"}}, {"function": {"name": "b", "description": "B"}}]
+    template = "{% for tool in tools %}{{ tool.function.description is string }} {% endfor %}"
+    assert render(template=template, tools=tools) == "False True "
+    assert render(template=template + HARMONY, tools=tools).startswith("True True ")
+
+
 @pytest.mark.parametrize("expression", ["messages[0].content | tojson", "messages[0].content | trim"])
 def test_a_tool_result_may_be_an_object(render, expression):
     assert render([{"role": "tool", "content": {"sûr": True}}], "{{ " + expression + " }}") == '{"sûr": true}'
