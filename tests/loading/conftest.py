@@ -1,8 +1,13 @@
 import json
 import shutil
+import tracemalloc
 from pathlib import Path
 
+import jax.numpy as jnp
 import pytest
+
+from jaxspec.loading.checkpoint import load_weights, open_checkpoint
+from jaxspec.loading.placement import Placement
 
 FIXTURES = Path(__file__).parent.parent / "models" / "fixtures"
 
@@ -18,3 +23,18 @@ def copy_model(tmp_path):
         return folder
 
     return copy
+
+
+def peak_host_bytes(folder):
+    """The most memory that loading takes on the host, apart from the weights that it has placed."""
+    checkpoint = open_checkpoint(folder)
+
+    class Discarding(Placement):
+        def place(self, spec, weight, scales=None):
+            return {}
+
+    tracemalloc.start()
+    load_weights(checkpoint, jnp.float32, Discarding())
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak

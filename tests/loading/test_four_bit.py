@@ -1,7 +1,6 @@
 """A published 4-bit checkpoint stays packed, and computes what its codes and scales stand for."""
 
 import json
-import tracemalloc
 from dataclasses import replace
 
 import jax
@@ -21,7 +20,7 @@ from jaxspec.loading.random import random_weights
 from jaxspec.specs.weights import Source
 from jaxspec_kernels.linear import FP8
 from jaxspec_kernels.linear.reference import dequantize
-from tests.loading.conftest import FIXTURES
+from tests.loading.conftest import FIXTURES, peak_host_bytes
 from tests.loading.four_bit_checkpoints import (
     AWQ,
     GPTQ,
@@ -185,17 +184,7 @@ def test_a_packed_matrix_is_not_updated_and_activations_are_not_rounded(llama, t
 def test_loading_holds_only_a_few_weights_on_the_host(tmp_path):
     source = write_larger("llama2", tmp_path, hidden_size=256, intermediate_size=512, num_hidden_layers=40)
     packed, _ = write_twins(source, tmp_path, SCHEMES["awq"])
-    checkpoint = open_checkpoint(packed)
-
-    class Discarding(Placement):
-        def place(self, spec, weight, scales=None):
-            return {}
-
-    tracemalloc.start()
-    load_weights(checkpoint, jnp.float32, Discarding())
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < (packed / "model.safetensors").stat().st_size / 3
+    assert peak_host_bytes(packed) < (packed / "model.safetensors").stat().st_size / 3
 
 
 @pytest.mark.parametrize(

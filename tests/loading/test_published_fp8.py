@@ -1,7 +1,6 @@
 """A published FP8 checkpoint stays FP8, and computes what its values and scales stand for."""
 
 import json
-import tracemalloc
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +16,7 @@ from jaxspec.loading.convert import convert
 from jaxspec.loading.placement import Placement, unquantized_lm_head
 from jaxspec_kernels.linear import FP8
 from jaxspec_kernels.linear.reference import dequantize
-from tests.loading.conftest import FIXTURES
+from tests.loading.conftest import FIXTURES, peak_host_bytes
 from tests.loading.fp8_checkpoints import SCHEMES, by_blocks, compressed_tensors, write_twins
 
 SIZES = {"dtype": "float32", "kernels": "xla", "max_model_len": 32, "max_num_seqs": 1, "skip_tokenizer_init": True}
@@ -115,17 +114,7 @@ def test_loading_holds_only_a_few_weights_on_the_host(copy_model):
         if "proj" in name:
             tensors[name + "_scale_inv"] = np.ones([-(-size // 128) for size in shape], np.float32)
     save_file(tensors, folder / "model.safetensors")
-    checkpoint = open_checkpoint(folder)
-
-    class Discarding(Placement):
-        def place(self, spec, weight, scales=None):
-            return {}
-
-    tracemalloc.start()
-    load_weights(checkpoint, jnp.float32, Discarding())
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < sum(x.nbytes for x in tensors.values()) / 4
+    assert peak_host_bytes(folder) < sum(x.nbytes for x in tensors.values()) / 4
 
 
 @pytest.mark.parametrize(
