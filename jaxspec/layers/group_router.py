@@ -36,10 +36,8 @@ class GroupRouting:
 def grouped_moe_weights(name: str, module: str, config: DecoderConfig) -> list[WeightSpec]:
     """The bias stays in float32, since bfloat16 would round away the differences that decide between experts."""
     assert config.experts is not None
-    bias, shared = (
-        Source(f"{module}.gate.e_score_correction_bias", (config.experts.count,)),
-        config.experts.shared_width,
-    )
+    bias = Source(f"{module}.gate.e_score_correction_bias", (config.experts.count,))
+    shared = config.experts.shared_width
     return [
         router_weight(name, f"{module}.gate", config),
         WeightSpec(f"{name}.router.choice_bias", bias.shape, (bias,), "zeros", dtype="float32"),

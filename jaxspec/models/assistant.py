@@ -15,8 +15,7 @@ from jaxspec.layers.vocabulary import embed, lm_head_weight, lm_logits
 from jaxspec.models import gemma4
 from jaxspec.models.base import Model
 from jaxspec.models.draft_config import DraftNetConfig
-from jaxspec.models.published import Json, flag, size
-from jaxspec.models.published_gemma import text_config_of
+from jaxspec.models.published import Json, flag, size, text_config_of
 from jaxspec.specs.caches import CacheSpec, PagedKV
 from jaxspec.specs.token_batch import Flat
 from jaxspec.specs.weights import Source, Weights, WeightSpec, stored_as
@@ -115,14 +114,11 @@ class AssistantConfig(DraftNetConfig, SandwichConfig):
 
 def parse_assistant(raw: Json, target: Model) -> AssistantConfig:
     checks.choice("the model_type of an assistant", raw.get("model_type"), [MODEL_TYPE])
-    text = text_config_of(raw)
-    layers = gemma4.parse_layers(text)
-    for key, value in {
-        "enable_moe_block": layers.experts,
-        "hidden_size_per_layer_input": layers.layer_input_size,
-    }.items():
-        if value:
-            raise ValueError(f"an assistant cannot have {key}")
+    layers = gemma4.parse_layers(text_config_of(raw))
+    if layers.experts is not None:
+        raise ValueError("an assistant cannot have enable_moe_block")
+    if layers.layer_input_size:
+        raise ValueError("an assistant cannot have hidden_size_per_layer_input")
     if layers.borrowing_layers not in (0, layers.num_layers):
         checks.refuse("num_kv_shared_layers", "num_hidden_layers", layers.borrowing_layers)
     fields: Json = vars(layers) | {"borrowing_layers": layers.num_layers, "max_positions": target.max_positions}

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from jaxspec import checks
 from jaxspec.models.gemma import Gemma
-from jaxspec.models.published import Json
-from jaxspec.models.published_gemma import DEFAULTS, rope_of_kind, shared_fields, text_config_of
+from jaxspec.models.published import Json, text_config_of
+from jaxspec.models.published_gemma import DEFAULTS, rope_of_kind, shared_fields
 
 ARCHITECTURES = {"gemma3": "Gemma3ForConditionalGeneration", "gemma3_text": "Gemma3ForCausalLM"}  # by `model_type`
 

@@ -4,12 +4,13 @@
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 from jaxspec import checks
 from jaxspec.models.gemma import Gemma
-from jaxspec.models.published import Json, flag, size
+from jaxspec.models.published import Json, flag, size, text_config_of
 from jaxspec.models.published_experts import parse_experts
-from jaxspec.models.published_gemma import DEFAULTS, rope_of_kind, shared_fields, text_config_of
+from jaxspec.models.published_gemma import DEFAULTS, rope_of_kind, shared_fields
 
 ARCHITECTURES = {"gemma4": "Gemma4ForConditionalGeneration", "gemma4_text": "Gemma4ForCausalLM"}  # by `model_type`
 
@@ -43,6 +44,8 @@ def parse(raw: Json, model_type: str) -> Gemma4:
 def parse_layers(raw: Json) -> Gemma4:
     """Reads a text config, which may also be that of an assistant."""
     raw = _DEFAULTS | raw
+    if raw.get("rope_scaling"):
+        checks.refuse("rope_scaling", "null, since rope_parameters holds each layer type's RoPE", raw["rope_scaling"])
     ropes = rope_of_kind(raw, "sliding_attention") or _SLIDING_ROPE, rope_of_kind(raw, "full_attention") or _FULL_ROPE
     model = Gemma4(
         **shared_fields(raw, *ropes, _full_sizes(raw)),
@@ -56,11 +59,10 @@ def parse_layers(raw: Json) -> Gemma4:
     )
     # As in transformers, the last layer is a full one whatever the config says.
     model = replace(model, sliding_layers=tuple(filter(model.slides, range(model.num_layers - 1))))
-    full_layers = {index for index in range(model.num_layers) if not model.slides(index)}
-    if (listed := list(raw.get("per_layer_config") or ())) and {
-        x.isdecimal() and int(x) for x in listed
-    } != full_layers:
-        checks.refuse("the layers in per_layer_config", f"the full ones, {sorted(full_layers)}", listed)
+    full_layers = [index for index in range(model.num_layers) if not model.slides(index)]
+    listed = list(raw.get("per_layer_config") or ())
+    if listed and {int(key) if key.isdecimal() else key for key in listed} != set(full_layers):
+        checks.refuse("the layers in per_layer_config", f"the full ones, {full_layers}", listed)
     if model.layer_input_size and size(raw, "vocab_size_per_layer_input") != model.vocab_size:
         checks.refuse("vocab_size_per_layer_input", "equal to vocab_size", raw["vocab_size_per_layer_input"])
     if not flag(raw, "enable_moe_block"):
@@ -75,11 +77,9 @@ def _full_sizes(raw: Json) -> Json:
         kv_heads = raw.get("num_global_key_value_heads") if flag(raw, "attention_k_eq_v") else None
         return {"head_dim": size(raw, "global_head_dim"), "num_key_value_heads": kv_heads or raw["num_key_value_heads"]}
     by_layer = raw["per_layer_config"] or {"": {}}
+    first: Any
     first, *others = by_layer.values() if isinstance(by_layer, dict) else [None]
-    if (
-        not isinstance(first, dict)
-        or first.keys() - {"head_dim", "num_key_value_heads"}
-        or others != [first] * len(others)
-    ):
+    has_only_sizes = isinstance(first, dict) and first.keys() <= {"head_dim", "num_key_value_heads"}
+    if not has_only_sizes or any(other != first for other in others):
         checks.refuse("per_layer_config", "the same head_dim and num_key_value_heads for each full layer", by_layer)
     return first

@@ -35,10 +35,13 @@ def flag(raw: Json, key: str) -> bool:
 
 
 def text_config_of(whole: Json) -> Json:
-    text = whole.get("text_config", whole)
+    """The language model's keys, from a multimodal config or from a text-only one."""
+    if (text := whole.get("text_config")) is None:
+        return whole
     if not isinstance(text, dict):
         checks.refuse("text_config", "an object", text)
-    return text
+    is_tied = whole.get("tie_word_embeddings")  # The LM head belongs to the outer model, so its config decides.
+    return text if is_tied is None else text | {"tie_word_embeddings": is_tied}
 
 
 def check_fixed(raw: Json, options: dict[str, list]) -> None:

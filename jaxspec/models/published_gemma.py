@@ -18,15 +18,6 @@ DEFAULTS: Json = {
 }
 
 
-def text_config_of(raw: Json) -> Json:
-    """The language model's keys, from a multimodal config or from a text-only one."""
-    if "text_config" not in raw:
-        return raw
-    if not isinstance(text := raw["text_config"], dict):
-        checks.refuse("text_config", "an object", text)
-    return text | {key: raw[key] for key in ["tie_word_embeddings"] if raw.get(key) is not None}
-
-
 def rope_of_kind(raw: Json, kind: str) -> Json:
     """The `rope_parameters` that the config gives to one of its `layer_types`."""
     by_kind = raw.get("rope_parameters") or {}

@@ -161,7 +161,7 @@ def parse(whole: Json, model_type: str) -> Qwen35:
         rms_norm_eps=checks.number("rms_norm_eps", raw["rms_norm_eps"], 0, 1, exclude_low=True),
         rope_theta=rope.theta,
         rope_scaling=rope.scaling,
-        tie_embeddings=flag(whole if "tie_word_embeddings" in whole else raw, "tie_word_embeddings"),
+        tie_embeddings=flag(raw, "tie_word_embeddings"),
         qk_norm=True,
         qkv_bias=flag(raw, "attention_bias"),
         out_bias=flag(raw, "attention_bias"),

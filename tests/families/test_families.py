@@ -96,6 +96,12 @@ def test_a_refusal_names_the_architecture_and_lists_those_that_run():
     assert all(name in str(refusal.value) for family in FAMILIES.values() for name in family.architectures.values())
 
 
+@pytest.mark.parametrize("name", ["mixtral", "gemma3-text", "deepseek_v3", "qwen3_5_moe"])
+def test_a_null_text_config_counts_as_left_out(name):
+    flat = config_of(name).get("text_config", config_of(name))
+    assert parse_config(flat | {"text_config": None}) == parse_config(flat)
+
+
 def test_every_family_is_in_the_suite():
     assert {type(model) for model in MODELS.values()} == {family.model_class for family in FAMILIES.values()}
 

@@ -65,6 +65,7 @@ def test_gemma_4s_published_keys_describe_the_same_model(name, kv_heads):
         ("gemma4-multimodal", {"per_layer_config": {"1": {"head_dim": 16}}}),
         ("gemma4-multimodal", {"per_layer_config": {"2": {"intermediate_size": 16}}}),
         ("gemma4-multimodal", {"per_layer_config": [1]}),
+        ("gemma4-multimodal", {"rope_scaling": {"rope_type": "linear", "factor": 2}}),
         ("gemma4-experts", {"top_k_experts": None}),
         ("gemma4-small", {"num_kv_shared_layers": 4}),
         ("gemma4-small", {"vocab_size_per_layer_input": 40}),
