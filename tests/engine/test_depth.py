@@ -18,12 +18,19 @@ def step_seconds(rows, depth):
     return 0.006 * (max(1, rows * (depth + 1) / 256) + 0.1 * depth)
 
 
-def fixed_speed(rows, depth, rate):
-    return rows * sum(rate**i for i in range(depth + 1)) / step_seconds(rows, depth)
+def step_seconds_with_experts(rows, depth):
+    """As in Qwen3-30B-A3B, each token chooses 8 of 128 experts, and a pass reads those that any token chose."""
+    touched = 128 * (1 - (1 - 8 / 128) ** (rows * (depth + 1)))
+    return 0.001 * (0.8 + 0.145 * touched + 0.2 * depth)
+
+
+def fixed_speed(rows, depth, rate, cost=step_seconds):
+    return rows * sum(rate**i for i in range(depth + 1)) / cost(rows, depth)
 
 
 class Simulation:
-    def __init__(self, rows, compiled=DEPTHS, compile_seconds=COMPILE_SECONDS):
+    def __init__(self, rows, compiled=DEPTHS, compile_seconds=COMPILE_SECONDS, cost=step_seconds):
+        self.cost = cost
         self.rows, self.compiled, self.random, self.late = rows, set(compiled), random.Random(0), deque()
         self.policy = AdaptiveDepth(
             DEPTHS[-1],
@@ -40,15 +47,15 @@ class Simulation:
             depth, rows = self.policy.choose(self.rows, CONTEXT, 100)
             self.compiled.add(depth)
             accepted = [next((i for i in range(depth) if self.random.random() >= rate), depth) for _ in range(rows)]
-            tokens, seconds = tokens + rows + sum(accepted), seconds + step_seconds(rows, depth)
-            self.late.append((rows, CONTEXT, depth, accepted, step_seconds(rows, depth) * self.random.gauss(1, 0.03)))
+            tokens, seconds = tokens + rows + sum(accepted), seconds + self.cost(rows, depth)
+            self.late.append((rows, CONTEXT, depth, accepted, self.cost(rows, depth) * self.random.gauss(1, 0.03)))
             if len(self.late) > 2:
                 self.policy.record(*self.late.popleft())
         return tokens / seconds
 
 
-def best_speed(rows, rate):
-    return max(fixed_speed(rows, depth, rate) for depth in range(8))
+def best_speed(rows, rate, cost=step_seconds):
+    return max(fixed_speed(rows, depth, rate, cost) for depth in range(8))
 
 
 @pytest.mark.parametrize("rows", [1, 32, 256])
@@ -65,6 +72,13 @@ class TestAdaptiveDepth:
         for rate in (0, 0.9, 0):
             simulation.run(rate, steps=300)
             assert simulation.run(rate, steps=500) >= 0.9 * best_speed(rows, rate)
+
+
+@pytest.mark.parametrize("rows", [1, 4, 32])  # These costs leave out arithmetic, which larger batches feel.
+@pytest.mark.parametrize("rate", [0.3, 0.6, 0.9])
+def test_it_learns_that_drafts_touch_more_experts(rows, rate):
+    cost = step_seconds_with_experts
+    assert Simulation(rows, cost=cost).run(rate) >= 0.9 * best_speed(rows, rate, cost)
 
 
 @pytest.mark.parametrize("rate", [0, 0.9])
