@@ -1,6 +1,7 @@
 """Every family, against transformers and against its own plain decoding."""
 
 import functools
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +33,8 @@ JOBS = [job(length, 30, seed) for seed, length in enumerate([41, 41, 9, 44, 37, 
 PAIRS = [(name, drafter) for name in NAMES for drafter in ("ngram", "draft_model", "eagle3", "dflash")]
 PAIRS += [(name, drafter) for name in NAMES if own_drafter(name) for drafter in ("own", "auto")]
 PAIRS += [(name, "mtp unpadded") for name in NAMES if MODELS[name].mtp_head()]
+# These share their drafters' code with EAGLE-3 and DFlash, so one family for each kind of cache is enough.
+PAIRS += [(name, drafter) for name in ("gemma4-small", "deepseek_v3", "qwen3_5_moe") for drafter in ("eagle", "dspark")]
 
 
 @functools.cache
@@ -70,9 +73,13 @@ def speculative_config(name, drafter, folder):
         return {"model": FIXTURES / ("qwen2-sliding" if name in SLIDING else "qwen3_moe")}
     if drafter in ("own", "auto"):
         return own_drafter(name) | ({"method": "auto"} if drafter == "auto" else {})
-    if drafter not in ("eagle3", "dflash"):
+    if drafter not in ("eagle", "eagle3", "dflash", "dspark"):
         return {"method": drafter.split()[0], "disable_padded_drafter_batch": "unpadded" in drafter}
-    net = net_config(open_checkpoint(FIXTURES / name).config, Settings(method=drafter, layers=1))
+    net = net_config(MODELS[name], Settings(method="eagle3" if "eagle" in drafter else "dflash", layers=1))
+    if drafter == "eagle":
+        net = replace(net, method="eagle", taps=(MODELS[name].num_layers,), fc_norm=False, norm_output=False)
+    if drafter == "dspark":
+        net = replace(net, method="dspark", markov_rank=4)
     assert net.experts is None and net.sliding_window is None
     save_native(folder, net, random_weights(net, jnp.float32, seed=0))
     return {"model": folder}

@@ -12,8 +12,10 @@ from jaxspec import LLM, SamplingParams
 from jaxspec.layers.rope import LinearScaling
 from jaxspec.loading.checkpoint import load_weights, open_checkpoint
 from jaxspec.models.families import parse_config
-from tests.families.fixtures import MODELS, config_of
-from tests.models.test_logits import FIXTURES
+from tests.families.fixtures import MODELS, config_of, every_family
+from tests.loading import four_bit_checkpoints as four_bit
+from tests.loading import fp8_checkpoints as fp8
+from tests.models.test_logits import FIXTURES, logits_of
 from tests.text.layouts import added, layout, sentencepiece
 
 
@@ -87,6 +89,17 @@ def test_only_a_layer_that_borrows_a_cache_may_have_unused_values(tmp_path):
     load_with_values_in("gemma4-small", 4)
     with pytest.raises(ValueError, match=r"v_proj.* has no use"):
         load_with_values_in("gemma4-experts", 2)
+
+
+@every_family("gemma4-small", among=["gemma3-multimodal", "gemma4-experts", "gemma4-small"])
+@pytest.mark.parametrize(("files", "scheme"), [(four_bit, "awq"), (fp8, "fp8 blocks")], ids=["awq", "fp8"])
+def test_a_quantized_release_stays_quantized_and_gives_its_twins_logits(name, files, scheme, tmp_path):
+    sizes = {"hidden_size_per_layer_input": 32} if name == "gemma4-small" else {}
+    source = four_bit.write_larger(name, tmp_path, **sizes)
+    twins = files.write_twins(source, tmp_path, files.SCHEMES[scheme], lambda name: "embed_tokens" not in name)
+    narrow, wide = ((each.config, load_weights(each, jnp.float32)) for each in map(open_checkpoint, twins))
+    assert all(spec.scale_name in narrow[1] for spec in narrow[0].weights() if spec.scale_name)
+    np.testing.assert_allclose(logits_of(*narrow, np.arange(32)), logits_of(*wide, np.arange(32)), atol=1e-4)
 
 
 @pytest.mark.slow
