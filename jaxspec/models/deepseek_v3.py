@@ -6,15 +6,13 @@ DeepSeek-R1, Moonlight, Kimi-K2, the text model of Kimi-K2.5 and GLM-4.7-Flash b
 import math
 from dataclasses import dataclass, replace
 
-import jax.numpy as jnp
-
 from jaxspec import checks
 from jaxspec.layers.config import ExpertConfig
 from jaxspec.layers.group_router import GroupRouting
 from jaxspec.layers.latent_attention import LatentSizes
 from jaxspec.layers.latent_decoder import LatentConfig, LatentLayer
 from jaxspec.layers.rope import RopeScaling
-from jaxspec.layers.vocabulary import embedding_weight, lm_head_weight
+from jaxspec.layers.vocabulary import with_embedding_and_lm_head
 from jaxspec.models import llama
 from jaxspec.models.base import ForwardPass
 from jaxspec.models.latent_mtp import LatentMtpConfig
@@ -74,14 +72,8 @@ class DeepseekV3(LatentConfig, llama.Llama):
         return LatentMtpConfig(**own, taps=(self.num_layers,), target_hidden_size=self.hidden_size)
 
     def weights(self) -> tuple[WeightSpec, ...]:
-        lm_head = lm_head_weight("lm_head", self.vocab_size, self.hidden_size)
-        tied = lm_head if self.tie_embeddings else None
-        return (
-            embedding_weight("model.embed_tokens", self.vocab_size, self.hidden_size, tied),
-            *(spec for i in range(self.num_layers) for spec in self.weights_of_layer(i, f"model.layers.{i}")),
-            self.norm_weight("norm", "model.norm", self.hidden_size),
-            *([] if tied else [lm_head]),
-        )
+        specs = [spec for i in range(self.num_layers) for spec in self.weights_of_layer(i, f"model.layers.{i}")]
+        return with_embedding_and_lm_head(self, [*specs, self.norm_weight("norm", "model.norm", self.hidden_size)])
 
     def standard_name(self, name: str) -> str:
         return name.removeprefix("language_model.")
@@ -100,9 +92,7 @@ class DeepseekV3(LatentConfig, llama.Llama):
             states.append(x)
             x, pages = LatentLayer(weights, index, self, kernels)(x, pages, batch.segments, batch.width, rotation)
             updated.append(pages)
-        states.append(self.norm(weights, "norm")(x))
-        features = jnp.concatenate([states[tap] for tap in taps] or [x[:, :0]], axis=-1)
-        return ForwardPass(batch.unflatten(x), batch.unflatten(features), tuple(updated), (None,) * self.num_layers)
+        return ForwardPass.from_states(batch, [*states, x], self.norm(weights, "norm"), taps, updated)
 
 
 def parse(whole: Json, model_type: str) -> DeepseekV3:

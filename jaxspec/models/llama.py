@@ -6,7 +6,6 @@ windows, and in the defaults of their configs.
 
 from dataclasses import dataclass, replace
 
-import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxspec import checks
@@ -14,7 +13,7 @@ from jaxspec.layers.attention import addresses
 from jaxspec.layers.config import DecoderConfig
 from jaxspec.layers.decoder import DecoderLayer, decoder_layer_weights
 from jaxspec.layers.linear import norm_weight
-from jaxspec.layers.vocabulary import embed, embedding_weight, lm_head_weight, lm_logits
+from jaxspec.layers.vocabulary import embed, lm_logits, with_embedding_and_lm_head
 from jaxspec.models.base import ForwardPass, Model
 from jaxspec.models.draft_config import MtpConfig
 from jaxspec.models.published import MAX_LAYERS, Json, flag, head_sizes, parse_rope, size, sliding_layers_in
@@ -69,15 +68,10 @@ class Llama(DecoderConfig):
         return None
 
     def weights(self) -> tuple[WeightSpec, ...]:
-        lm_head = lm_head_weight("lm_head", self.vocab_size, self.hidden_size)
-        tied = lm_head if self.tie_embeddings else None
-        specs = [
-            embedding_weight("model.embed_tokens", self.vocab_size, self.hidden_size, tied),
-            norm_weight("norm", "model.norm", self.hidden_size),
-        ]
+        specs = [norm_weight("norm", "model.norm", self.hidden_size)]
         for index in range(self.num_layers):
             specs += decoder_layer_weights(f"layers.{index}", f"model.layers.{index}", self.of_layer(index))
-        return tuple(specs if tied else [*specs, lm_head])
+        return with_embedding_and_lm_head(self, specs)
 
     def caches(self) -> tuple[CacheSpec, ...]:
         return tuple(self.of_layer(index).attention_cache for index in range(self.num_layers))
@@ -100,9 +94,7 @@ class Llama(DecoderConfig):
             layer = DecoderLayer(weights, f"layers.{index}", config, kernels)
             x, pages = layer(x, pages, segments, batch.width, rotation, write_indices)
             updated.append(pages)
-        states.append(self.norm(weights, "norm")(x))
-        features = jnp.concatenate([states[tap] for tap in taps] or [x[:, :0]], axis=-1)
-        return ForwardPass(batch.unflatten(x), batch.unflatten(features), tuple(updated), (None,) * self.num_layers)
+        return ForwardPass.from_states(batch, [*states, x], self.norm(weights, "norm"), taps, updated)
 
     def logits(
         self, weights: Weights, hidden: Float[Array, "*tokens hidden"], kernels: Kernels

@@ -5,7 +5,6 @@ The others have gated attention with partial RoPE. Published checkpoints also ho
 
 from dataclasses import dataclass, replace
 
-import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxspec import checks
@@ -13,7 +12,7 @@ from jaxspec.layers.attention import write_indices_of
 from jaxspec.layers.config import DecoderConfig
 from jaxspec.layers.decoder import DecoderLayer, decoder_layer_weights
 from jaxspec.layers.delta_net import RecurrentLayer, recurrent_layer_weights
-from jaxspec.layers.vocabulary import embedding_weight, lm_head_weight, lm_logits
+from jaxspec.layers.vocabulary import lm_logits, with_embedding_and_lm_head
 from jaxspec.models.base import ForwardPass, Model
 from jaxspec.models.draft_config import MTP_PREFIX, MtpConfig
 from jaxspec.models.published import (
@@ -89,18 +88,13 @@ class Qwen35(DecoderConfig):
         return MtpConfig(**own, taps=(self.num_layers,), target_hidden_size=self.hidden_size)
 
     def weights(self) -> tuple[WeightSpec, ...]:
-        lm_head = lm_head_weight("lm_head", self.vocab_size, self.hidden_size)
-        tied = lm_head if self.tie_embeddings else None
-        specs = [
-            embedding_weight("model.embed_tokens", self.vocab_size, self.hidden_size, tied),
-            self.norm_weight("norm", "model.norm", self.hidden_size),
-        ]
+        specs = [self.norm_weight("norm", "model.norm", self.hidden_size)]
         for index in range(self.num_layers):
             layer = f"layers.{index}", f"model.layers.{index}", self.of_layer(index)
             is_attention = index in self.attention_layers
             specs += decoder_layer_weights(*layer) if is_attention else recurrent_layer_weights(*layer, self.recurrent)
         specs += self.vision.weights() if self.vision else []
-        return tuple(specs if tied else [*specs, lm_head])
+        return with_embedding_and_lm_head(self, specs)
 
     def standard_name(self, name: str) -> str:
         return name.replace("model.language_model.", "model.", 1)
@@ -135,9 +129,7 @@ class Qwen35(DecoderConfig):
                 x, cache, record = recurrent(x, cache, batch.segments, batch.width, batch.has_drafts)
             updated.append(cache)
             records.append(record)
-        states.append(self.norm(weights, "norm")(x))
-        features = jnp.concatenate([states[tap] for tap in taps] or [x[:, :0]], axis=-1)
-        return ForwardPass(batch.unflatten(x), batch.unflatten(features), tuple(updated), tuple(records))
+        return ForwardPass.from_states(batch, [*states, x], self.norm(weights, "norm"), taps, updated, records)
 
     def logits(
         self, weights: Weights, hidden: Float[Array, "*tokens hidden"], kernels: Kernels
@@ -169,7 +161,7 @@ def parse(whole: Json, model_type: str) -> Qwen35:
         rms_norm_eps=checks.number("rms_norm_eps", raw["rms_norm_eps"], 0, 1, exclude_low=True),
         rope_theta=rope.theta,
         rope_scaling=rope.scaling,
-        tie_embeddings=flag(whole if "tie_word_embeddings" in whole else raw, "tie_word_embeddings"),
+        tie_embeddings=flag(raw, "tie_word_embeddings"),
         qk_norm=True,
         qkv_bias=flag(raw, "attention_bias"),
         out_bias=flag(raw, "attention_bias"),
