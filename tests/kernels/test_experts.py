@@ -198,11 +198,10 @@ def router_operands(tokens, count, hidden, adds_one):
     return 3 * x, Norm(gain, 1e-6, adds_one), Projection(weight * hidden**-0.5, bias=bias if adds_one else None)
 
 
-@pytest.mark.parametrize(("adds_one", "remainder"), [(False, 0), (True, 64)])
+@pytest.mark.parametrize(("adds_one", "small", "large"), [(False, 256, 2048), (True, 256, 2048), (True, 320, 2880)])
 @pytest.mark.parametrize("kernels", ROUTER_KERNELS)
-def test_the_kernel_gives_the_norm_and_the_routers_logits(kernels, adds_one, remainder):
-    tokens, count, hidden = (2, 8, 256) if kernels == "interpret" else (8, 128, 2816)
-    x, norm, router = router_operands(tokens, count, hidden + remainder, adds_one)
+def test_the_kernel_gives_the_norm_and_the_routers_logits(kernels, adds_one, small, large):
+    x, norm, router = router_operands(*((2, 8, small) if kernels == "interpret" else (8, 128, large)), adds_one)
     normed, logits = jax.tree.map(
         lambda y: np.asarray(y, np.float32), norm_and_logits(x, norm, router, kernels=kernels)
     )
