@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxspec_kernels.attention import Segments, hopper, paged_attention, reference, write_pages
+from jaxspec_kernels.attention import Segments, hopper, join, paged_attention, reference, write_pages
 
 
 class Case(NamedTuple):
@@ -71,6 +71,7 @@ LARGE = {
     ),
     "long windows": Case([(row, 900 + row * 97, 4) for row in range(9)], 4, 32, 16, 256, splits=None, window=1024),
     "long rows of heads in two parts": Case([(0, 3000, 4), (1, 1023, 3)], 4, 32, 4, 512, splits=None),
+    "a short prompt": Case([(0, 16 * i, 16) for i in range(16)], 16, **LLAMA),
     "a long chunk": Case([(0, 1000 + 16 * i, 16) for i in range(32)], 16, **LLAMA | {"dim": 64}),
 }
 
@@ -168,6 +169,12 @@ def test_reference_in_groups(monkeypatch):
 @pytest.mark.parametrize("name", SMALL)
 def test_kernel_interpreted(name):
     case = SMALL[name]
+    check(kernel(case, interpret=True), case, jnp.bfloat16, 1e-2)
+
+
+def test_a_block_of_the_join_can_take_several_spans(monkeypatch):
+    monkeypatch.setattr(join, "MIN_BLOCKS", 2)
+    case = SMALL["small pages"]._replace(heads=8)
     check(kernel(case, interpret=True), case, jnp.bfloat16, 1e-2)
 
 

@@ -10,9 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import pallas as pl
 
 from jaxspec_kernels.attention import MANY_SPLITS, Segments, paged_attention, prefill
-from jaxspec_kernels.linear import hopper, tiled
+from jaxspec_kernels.linear import tiled
+from jaxspec_kernels.qkv import hopper as qkv
 from tests.kernels import test_attention as attention
 from tests.kernels import test_projections as projections
 
@@ -26,10 +28,16 @@ ATTENTION = {
 PROJECTIONS = {
     "gated": projections.Case(256, 384, 512, "norm adds_one gated"),
     "residual": projections.Case(384, 128, 256, "residual"),
+    "logits": projections.Case(256, 64, 256, "norm float32"),
+    "qkv": projections.Case(256, 128, 6 * 128, "norm head_norms", dim=128),
 }
 LARGE_PROJECTIONS = {
     "wide tiles": projections.Case(1024, 1024, 5120, "residual"),
     "wide and gated": projections.Case(512, 4096, 10240, "norm gated"),
+    "8B gate": projections.Case(256, 4096, 28672, "norm gated"),
+    "27B gate": projections.Case(256, 5120, 34816, "norm adds_one gated"),
+    "8B qkv": projections.Case(2048, 4096, 6144, "norm", dim=128),
+    "1B qkv": projections.Case(512, 2048, 3072, "norm head_norms", dim=64),
 }
 
 
@@ -50,11 +58,23 @@ def check_that_nans_stay_with_their_token(interpret):
     assert jnp.isnan(with_nans[20:]).all()
 
 
+def store_row_by_row(ref, rows, first, matrix, interpret):
+    """The interpreted `store_rows` rewrites all rows, and would undo what another group stores at the same time."""
+
+    @pl.loop(0, len(rows))
+    def _(i):
+        @pl.when(rows[i, 0] < ref.shape[0])
+        def _():
+            ref[rows[i, 0], pl.ds(first, matrix.shape[1])] = matrix[i].astype(ref.dtype)
+
+
 def interpret_all():
     for case in ATTENTION.values():
         attention.check(prefill_kernel(case, interpret=True), case, jnp.bfloat16, 1e-2)
     check_that_nans_stay_with_their_token(interpret=True)
-    tiled.MULTIPROCESSORS = 2  # so that a block takes several tiles
+    tiled.MULTIPROCESSORS = 3  # so that a block takes several tiles, and the gated case's last tile overlaps
+    assert tiled.choose_width(256, 512, [256, 192, 128]) == 192
+    qkv.store_rows = store_row_by_row
     for case in PROJECTIONS.values():
         projections.check(case, "interpret")
 
@@ -74,12 +94,23 @@ def test_attention_lowers_for_cuda(name):
     assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
+def lowers_to_the_tiled_kernel(case, kernels):
+    function, operands = projections.make_call(case)
+    traced = jax.jit(functools.partial(function, kernels=kernels)).trace(**operands)
+    return "tiled_mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
 @pytest.mark.parametrize("name", PROJECTIONS)
-def test_a_projection_lowers_to_the_tiled_kernel(name, monkeypatch):
-    monkeypatch.delattr(hopper, "linear")
-    function, operands = projections.make_call(PROJECTIONS[name])
-    traced = jax.jit(functools.partial(function, kernels="invariant")).trace(**operands)
-    assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
+def test_an_invariant_projection_lowers_to_the_tiled_kernel(name):
+    assert lowers_to_the_tiled_kernel(PROJECTIONS[name], "invariant")
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "is_tiled"),
+    [("gated", 256, True), ("gated", 192, False), ("residual", 384, False), ("qkv", 256, False)],
+)
+def test_otherwise_it_does_only_where_it_saves_a_pass(name, tokens, is_tiled):
+    assert lowers_to_the_tiled_kernel(PROJECTIONS[name]._replace(tokens=tokens), "pallas") == is_tiled
 
 
 @pytest.mark.gpu
@@ -113,6 +144,20 @@ def test_a_prefill_attends_with_the_bits_of_decoding(dim):
 @pytest.mark.parametrize("name", PROJECTIONS | LARGE_PROJECTIONS)
 def test_a_tiled_projection_has_the_bits_of_a_streamed_one(name):
     function, operands = projections.make_call((PROJECTIONS | LARGE_PROJECTIONS)[name])
-    few = {name: operands[name][-8:] for name in ("x", "residual") if operands[name] is not None}
+    per_token = {name: operands.get(name) for name in ("x", "residual", "rotation", "write_indices")}
+    few = {name: jax.tree.map(lambda x: x[-8:], each) for name, each in per_token.items() if each is not None}
     project = jax.jit(functools.partial(function, kernels="invariant"))
-    np.testing.assert_array_equal(project(**operands)[-8:], project(**operands | few))
+    together = project(**operands)
+    if "pages" in operands:  # Writing the last tokens again must then change nothing.
+        together, _, pages = together
+        alone, _, rewritten = project(**operands | few | {"pages": pages})
+        np.testing.assert_array_equal(rewritten, pages)
+    else:
+        alone = project(**operands | few)
+    np.testing.assert_array_equal(together[-8:], alone)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", LARGE_PROJECTIONS)
+def test_a_tiled_projection_on_the_gpu(name):
+    projections.check(LARGE_PROJECTIONS[name], "invariant")

@@ -104,7 +104,7 @@ def paged_attention(
 
     if splits == 1:
         return launch((dim, q.dtype), tokens=len(q))[0].reshape(q.shape)
-    # The join takes `LANES` values at a time. A head has at least 64, so one more token completes its last block.
+    # The join takes `LANES` values at a time. A head has at least 64, so one more token completes its last span.
     padded_tokens = len(q) + (q.size % LANES > 0)
     outputs, log_totals = launch((dim, jnp.float32), (MIN_COLUMNS, jnp.float32), tokens=padded_tokens)
     return join_splits(outputs, log_totals, q.dtype, interpret).reshape(-1, heads, dim)[: len(q)]

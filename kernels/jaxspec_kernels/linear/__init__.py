@@ -21,6 +21,7 @@ __all__ = [
     "Projection",
     "Scaling",
     "as_tokens",
+    "fills_tiles",
     "linear",
     "linear_pair",
     "uses_kernel",
@@ -66,13 +67,15 @@ def linear(
 
         y = wide.matmul((x if norm is None else norm(x)).reshape(count, -1), projection, dtype=dtype, interpret=False)
         return reference.finish(y.reshape(*x.shape[:-1], -1), projection, residual, gated=gated, dtype=dtype, skip=skip)
-    if not uses_kernel(count, projection, kernels):
+    # XLA's product is a little faster than `tiled.py`'s, but leaves the gate to a second pass over its result.
+    is_tiled = fills_tiles(count, projection) and not skip
+    if not uses_kernel(count, projection, kernels) and not (is_tiled and gated and kernels == "pallas"):
         return reference.linear(x, projection, norm, residual, gated=gated, dtype=dtype, skip=skip)
     from jaxspec_kernels.linear import hopper, tiled  # need a newer JAX than the reference does
 
     rows, interpret = as_tokens(x, x.ndim - 1, kernels), kernels == "interpret"
     residual = None if residual is None else residual.reshape(count, -1)
-    if _is_tiled(count, projection) and not skip:
+    if is_tiled:
         y = tiled.linear(rows, projection, norm, residual, gated=gated, dtype=dtype, interpret=interpret)
         return y.reshape(*x.shape[:-1], -1)
     y = hopper.linear(
@@ -120,10 +123,11 @@ def _is_wide(tokens: int, projection: Projection, kernels: Kernels) -> bool:
     return kernels == "pallas" and tokens in WIDE_TOKENS and projection.is_fp8 and _fits(projection)
 
 
-def _is_tiled(tokens: int, projection: Projection) -> bool:
-    """Only the invariant kernels get this many tokens. The others leave them to XLA, which is a little faster."""
-    has_whole_tiles = tokens % TILE[0] == len(projection.weight) % TILE[1] == 0
-    return tokens > MAX_STREAMED_TOKENS and has_whole_tiles and projection.scale is projection.bias is None
+def fills_tiles(tokens: int, projection: Projection) -> bool:
+    """Whether `tiled.py` can compute this projection."""
+    has_whole_tiles = tokens % TILE[0] == len(projection.weight) % TILE[1] == 0 and _fits(projection)
+    is_plain = projection.scale is projection.bias is None
+    return tokens > MAX_STREAMED_TOKENS and has_whole_tiles and is_plain
 
 
 def _fits(projection: Projection) -> bool:

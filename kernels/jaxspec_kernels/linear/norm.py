@@ -32,13 +32,19 @@ def zero_squares(tokens: int) -> Squares:
 
 
 def apply_gain(x_smem: Ref, gain_smem: Ref, adds_one: bool, squares: Squares) -> Squares:
-    """Multiplies a stage's tokens by the gain in place. Returns `squares` plus the squares of their earlier values."""
-    x = plgpu.load(x_smem, layout=_DENSE_LAYOUT, optimized=False)
-    gain = plgpu.load(gain_smem, layout=_DENSE_LAYOUT.reduce(0), optimized=False)
+    """`times_gain` for a stage's tokens, in place."""
+    squares = times_gain(x_smem, gain_smem, x_smem, adds_one, squares)
+    plgpu.commit_smem()  # This makes the write visible to wgmma.
+    return squares
+
+
+def times_gain(x_ref: Ref, gain_ref: Ref, out_ref: Ref, adds_one: bool, squares: Squares) -> Squares:
+    """Writes the tokens times the gain to `out_ref`. Returns `squares` plus the squares of the tokens."""
+    x = plgpu.load(x_ref, layout=_DENSE_LAYOUT, optimized=False)
+    gain = plgpu.load(gain_ref, layout=_DENSE_LAYOUT.reduce(0), optimized=False)
     gain = 1 + gain.astype(jnp.float32) if adds_one else gain
     gains = plgpu.layout_cast(lax.broadcast_in_dim(gain, x.shape, [1]), _DENSE_LAYOUT)
-    x_smem[...] = (x.astype(gains.dtype) * gains).astype(x.dtype)
-    plgpu.commit_smem()  # This makes the write visible to wgmma.
+    out_ref[...] = (x.astype(gains.dtype) * gains).astype(x.dtype)
     for first in range(0, x.shape[1], PARTIAL_SUMS):
         piece = x[:, first : first + PARTIAL_SUMS].astype(jnp.float32)
         squares += piece * piece

@@ -1,4 +1,4 @@
-"""A bfloat16 projection of hundreds of tokens, with its norm, gate and residual, in one Mosaic GPU kernel.
+"""A bfloat16 projection of hundreds of tokens, with its gate and residual, in Mosaic GPU.
 
 A *tile* is 128 tokens times up to 256 rows of the weight. Two groups take 64 of its tokens each and share its weights,
 and a third only copies. A block goes through several tiles, so the next tile's copies overlap the last one's stores.
@@ -7,6 +7,8 @@ Every sum has the order that it has in `stream.py`, so the two kernels give a to
 """
 
 import functools
+import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -18,17 +20,20 @@ from jaxtyping import Array, Float
 
 from jaxspec_kernels import mosaic
 from jaxspec_kernels.linear import TILE
+from jaxspec_kernels.linear.gain import split_norm
 from jaxspec_kernels.linear.gates import Gated, combine_in_kernel
-from jaxspec_kernels.linear.norm import PARTIAL_SUMS as SLICE
 from jaxspec_kernels.linear.operands import Norm, Projection
-from jaxspec_kernels.linear.tiling import MAX_WIDTH, MULTIPROCESSORS
+from jaxspec_kernels.linear.tiling import ALL_SHARED_BYTES, MAX_WIDTH, MULTIPROCESSORS
 from jaxspec_kernels.mosaic import MIN_COLUMNS, ROWS, Ref
 from jaxspec_kernels.mosaic.copier import GROUPS, run_with_copier
-from jaxspec_kernels.mosaic.rows import load_rows, store_rows
+from jaxspec_kernels.mosaic.rows import load_rows
 
-TILE_TOKENS, STAGES = GROUPS * ROWS, 4
+TILE_TOKENS, SLICE = GROUPS * ROWS, 64  # A stage holds a slice of this many inputs.
 assert TILE == (TILE_TOKENS, MAX_WIDTH)  # The package chooses this kernel by `TILE`, without importing it.
-STORED_COLUMNS = 128  # More of the residual would not fit in registers beside the product.
+OUTPUT_STAGES, OUTPUT_ROW_BYTES = 2, 128  # A group's results leave through shared memory, in pieces this wide.
+STAGED_BYTES = ALL_SHARED_BYTES - OUTPUT_STAGES * TILE_TOKENS * OUTPUT_ROW_BYTES
+
+Multiply = Callable[[], Float[Array, "64 width"]]
 
 
 @mosaic.lowered_once
@@ -42,15 +47,58 @@ def linear(
     dtype: Any,
     interpret: bool,
 ) -> Float[Array, "tokens outputs"]:
-    """See `jaxspec_kernels.linear.linear`. The tokens must fill whole tiles, and the weight's rows too."""
-    (count, inputs), runs, token_tiles = x.shape, 2 if gated else 1, len(x) // TILE_TOKENS
-    width = MAX_WIDTH if token_tiles * len(projection.weight) > MULTIPROCESSORS * MAX_WIDTH // 2 else MAX_WIDTH // 2
-    outputs, features, slices = len(projection.weight) // runs, width // runs, inputs // SLICE
-    tiles = token_tiles * (outputs // features)
+    """See `jaxspec_kernels.linear.linear`. The tokens must fill whole tiles."""
+    runs = 2 if gated else 1
+    width = choose_width(len(x), len(projection.weight), range(MAX_WIDTH, 0, -32))
+    features = width // runs
+    piece = math.gcd(features, OUTPUT_ROW_BYTES // dtype.itemsize)
+
+    def project_tile(
+        multiply: Multiply, token: Array, feature: Array, residual_ref: Ref, out_ref: Ref, smem: Ref
+    ) -> None:
+        tokens, rows = pl.ds(token, ROWS), mosaic.iota(MIN_COLUMNS, 0)
+        added = None if residual is None else load_rows(residual_ref.at[tokens], rows, feature, features, interpret)
+        total = multiply()
+        for index, offset in enumerate(range(0, features, piece)):
+            y, *up = (total[:, first : first + piece] for first in range(offset, width, features))
+            y = combine_in_kernel(gated, y, *up) if gated else y
+            y = y if added is None else y + added[:, offset : offset + piece].astype(y.dtype)
+            staged = smem.at[lax.axis_index("group") * OUTPUT_STAGES + index % OUTPUT_STAGES]
+            plgpu.wait_smem_to_gmem(OUTPUT_STAGES - 1 if index else 0, wait_read_only=True)
+            staged[...] = y.astype(dtype)
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(staged, out_ref.at[tokens, pl.ds(feature + offset, piece)])
+
+    out_type = jax.ShapeDtypeStruct((len(x), len(projection.weight) // runs), dtype)
+    smem = mosaic.swizzled((GROUPS * OUTPUT_STAGES, ROWS, piece), dtype)
+    return for_each_tile(project_tile, x, projection, norm, residual, width, runs, out_type, [smem], interpret)
+
+
+def for_each_tile(
+    body: Callable[..., None],
+    x: Float[Array, "tokens inputs"],
+    projection: Projection,
+    norm: Norm | None,
+    operands: Any,
+    width: int,
+    runs: int,
+    out_type: jax.ShapeDtypeStruct,
+    scratch: list[Any],
+    interpret: bool,
+) -> Array:
+    """Runs a kernel in which each group calls `body(multiply, token, feature, operands, output, *scratch)` for a tile.
+
+    `token` and `feature` are the group's first, and `multiply()` returns its product, with the norm applied and the
+    runs side by side. What `body` loads before that call arrives while the product runs.
+    """
+    (count, inputs), outputs, features = x.shape, len(projection.weight) // runs, width // runs
+    token_tiles, slices = count // TILE_TOKENS, inputs // SLICE
+    tiles = token_tiles * pl.cdiv(outputs, features)
+    stages = STAGED_BYTES // ((TILE_TOKENS + width) * SLICE * x.dtype.itemsize)
     blocks = min(tiles, MULTIPROCESSORS)
 
-    def project_block(x_ref: Ref, projection: Any, norm: Any, residual_ref: Ref, out_ref: Ref, *scratch: Ref) -> None:
-        x_smem, weight_smem, ready, used, *gain = scratch
+    def run_block(x_ref: Ref, weight_ref: Ref, factors_ref: Ref, *refs: Any) -> None:
+        *body_refs, x_smem, weight_smem, ready, used = refs
         turns = lax.div(tiles - lax.axis_index("block") + blocks - 1, blocks)
         mosaic.start_next_kernel(interpret)
         mosaic.await_inputs(interpret)
@@ -58,68 +106,70 @@ def linear(
         def corner(turn: Array) -> tuple[Array, Array]:
             """The first token and feature of one of the block's tiles. Neighbouring blocks read the same weights."""
             tile = turn * blocks + lax.axis_index("block")
-            return lax.rem(tile, token_tiles) * TILE_TOKENS, lax.div(tile, token_tiles) * features
+            feature = jnp.minimum(lax.div(tile, token_tiles) * features, outputs - features)  # The last may overlap.
+            return lax.rem(tile, token_tiles) * TILE_TOKENS, feature
 
         def copy_slices() -> None:
-            if norm is not None:
-                plgpu.copy_gmem_to_smem(norm.gain, *gain, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
-
             @pl.loop(0, turns * slices)
             def _(step: Array) -> None:
-                (token, feature), stage = corner(lax.div(step, slices)), lax.rem(step, STAGES)
+                (token, feature), stage = corner(lax.div(step, slices)), lax.rem(step, stages)
                 columns = pl.ds(lax.rem(step, slices) * SLICE, SLICE)
-                pl.when(step >= STAGES)(lambda: plgpu.barrier_wait(used.at[stage]))
+                pl.when(step >= stages)(lambda: plgpu.barrier_wait(used.at[stage]))
                 plgpu.copy_gmem_to_smem(x_ref.at[pl.ds(token, TILE_TOKENS), columns], x_smem.at[stage], ready.at[stage])
                 for run in range(runs):
-                    source = projection.weight.at[pl.ds(run * outputs + feature, features), columns]
+                    source = weight_ref.at[pl.ds(run * outputs + feature, features), columns]
                     destination = weight_smem.at[stage, pl.ds(run * features, features)]
                     plgpu.copy_gmem_to_smem(source, destination, ready.at[stage])
 
-            @pl.loop(jnp.maximum(turns * slices - STAGES, 0), turns * slices)
+            @pl.loop(jnp.maximum(turns * slices - stages, 0), turns * slices)
             def await_last_uses(step: Array) -> None:
-                plgpu.barrier_wait(used.at[lax.rem(step, STAGES)])
+                plgpu.barrier_wait(used.at[lax.rem(step, stages)])
 
-        def add_slice(group: Array, turn: Array, index: Array, sums: tuple[Array, Any]) -> tuple[Array, Any]:
-            (total, squares), stage = sums, lax.rem(turn * slices + index, STAGES)
-            plgpu.barrier_wait(ready.at[stage])
-            x = x_smem.at[stage, pl.ds(group * ROWS, ROWS)]
-            if norm is not None:
-                x, gains = x[...], mosaic.load_vector(gain[0].at[pl.ds(index * SLICE, SLICE)])
-                squares += x.astype(jnp.float32) * x.astype(jnp.float32)
-                gains = 1 + gains.astype(jnp.float32) if norm.adds_one else gains
-                x = (x.astype(gains.dtype) * gains).astype(x.dtype)
-            total = mosaic.add_products(total, [(x, weight_smem.at[stage].transpose((1, 0)))], interpret)
-            plgpu.barrier_arrive(used.at[stage])
-            return total, squares
+        def add_slices(group: Array, first_step: Array, total: Ref) -> Array:
+            """Starts each slice's product before the previous one has ended."""
 
-        def multiply_tile(group: Array, turn: Array) -> None:
-            zeros = mosaic.zeros(width), norm and mosaic.zeros(SLICE)
-            total, squares = lax.fori_loop(0, slices, functools.partial(add_slice, group, turn), zeros)
-            if norm is not None:
-                total *= mosaic.broadcast_columns(lax.rsqrt(squares.sum(axis=1) / inputs + norm.eps), width)
-            (token, feature), size = corner(turn), min(features, STORED_COLUMNS)
-            own_rows, rows = pl.ds(token + group * ROWS, ROWS), mosaic.iota(MIN_COLUMNS, 0)
-            for offset in range(0, features, size):
-                y, *up = (total[:, first : first + size] for first in range(offset, width, features))
-                y = combine_in_kernel(gated, y, *up) if gated else y
-                if residual_ref is not None:
-                    y += load_rows(residual_ref.at[own_rows], rows, feature + offset, size, interpret).astype(y.dtype)
-                store_rows(out_ref.at[own_rows], rows, feature + offset, y, interpret)
+            @pl.loop(first_step, first_step + slices)
+            def _(step: Array) -> None:
+                stage = lax.rem(step, stages)
+                plgpu.barrier_wait(ready.at[stage])
+                plgpu.wgmma(total, x_smem.at[stage, pl.ds(group * ROWS, ROWS)], weight_smem.at[stage].transpose((1, 0)))
+                plgpu.wgmma_wait(1)
+                pl.when(step > first_step)(lambda: plgpu.barrier_arrive(used.at[lax.rem(step - 1, stages)]))
 
-        def multiply_tiles(group: Array) -> None:
-            if norm is not None:
-                plgpu.barrier_wait(gain[1])
-            pl.loop(0, turns)(functools.partial(multiply_tile, group))
+            result = total[...]
+            plgpu.barrier_arrive(used.at[lax.rem(first_step + slices - 1, stages)])
+            return result
 
-        run_with_copier(multiply_tiles, copy_slices, interpret)
+        def run_tiles(group: Array) -> None:
+            @pl.loop(0, turns)
+            def _(turn: Array) -> None:
+                token, feature = corner(turn)
+                token += group * ROWS
 
-    scratch = [
-        mosaic.swizzled((STAGES, TILE_TOKENS, SLICE), x.dtype),
-        mosaic.swizzled((STAGES, width, SLICE), x.dtype),
-        plgpu.Barrier(num_arrivals=1 + runs, num_barriers=STAGES),
-        plgpu.Barrier(num_arrivals=GROUPS, num_barriers=STAGES),
-        *([] if norm is None else [plgpu.SMEM(norm.gain.shape, norm.gain.dtype), plgpu.Barrier()]),
+                def multiply() -> Array:
+                    tokens = token + mosaic.iota(MIN_COLUMNS, 0)
+                    factors = None if norm is None else load_rows(factors_ref, tokens, 0, MIN_COLUMNS, interpret)
+                    total = pl.run_scoped(functools.partial(add_slices, group, turn * slices), plgpu.ACC((ROWS, width)))
+                    return total if factors is None else total * mosaic.broadcast_columns(factors.max(axis=1), width)
+
+                body(multiply, token, feature, *body_refs)
+
+            plgpu.wait_smem_to_gmem(0)
+
+        run_with_copier(run_tiles, copy_slices, interpret)
+
+    pipeline = [
+        mosaic.swizzled((stages, TILE_TOKENS, SLICE), x.dtype),
+        mosaic.swizzled((stages, width, SLICE), x.dtype),
+        plgpu.Barrier(num_arrivals=1 + runs, num_barriers=stages),
+        plgpu.Barrier(num_arrivals=GROUPS, num_barriers=stages),
     ]
-    options: Any = {"out_type": jax.ShapeDtypeStruct((count, outputs), dtype), "scratch_types": scratch}
-    run = mosaic.kernel(project_block, "tiled", {"block": blocks}, interpret, GROUPS + 1, **options)
-    return run(x, projection, norm, residual)
+    options: Any = {"out_type": out_type, "scratch_types": scratch + pipeline}
+    x, factors = (x, None) if norm is None else split_norm(x, norm, interpret=interpret)
+    run = mosaic.kernel(run_block, "tiled", {"block": blocks}, interpret, GROUPS + 1, **options)
+    return run(x, projection.weight, factors, operands)
+
+
+def choose_width(tokens: int, rows: int, widths: Iterable[int]) -> int:
+    """The weight rows in a tile with which the busiest block ends first. Its tokens cost about as much as 64 rows."""
+    return min(widths, key=lambda n: pl.cdiv(tokens // TILE_TOKENS * pl.cdiv(rows, n), MULTIPROCESSORS) * (n + 64))

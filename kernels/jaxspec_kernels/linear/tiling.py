@@ -102,7 +102,9 @@ def choose_tiling(
 
     fp8_sizes = [n for n in (512, 256, 128) if n * parts * runs * features <= MAX_FP8_WEIGHTS_PER_STAGE]
     sizes = [n for n in (fp8_sizes if is_fp8 else STAGE_INPUTS) if inputs % (parts * n) == 0]
-    stage_inputs = next((n for n in sizes if stages_that_fit(n) >= 3 and n * MIN_STEPS <= inputs), sizes[-1])
+    # Where widening is the limit, an iteration's fixed cost matters more than a third stage.
+    fitting = [n for n in sizes if stages_that_fit(n) >= (2 if is_limited_by_widening and n == 256 else 3)]
+    stage_inputs = next((n for n in fitting if n * MIN_STEPS <= inputs), sizes[-1])
     stages = min(inputs // parts // stage_inputs, MAX_STAGES, max(2, stages_that_fit(stage_inputs)))
     return Tiling(block_tokens, features, stage_inputs, stages, parts, groups=1)
 
