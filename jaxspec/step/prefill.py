@@ -1,4 +1,7 @@
-"""Runs chunks of several prompts in one pass. A row whose prompt ends in this pass gets its first token."""
+"""Runs chunks of several prompts in one pass. A row whose prompt ends in this pass gets its first token.
+
+In a *mixed* step, the first rows are decoding. Each feeds its last token, and gets the next one in the same way.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -6,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from jaxspec.drafters.base import RowsWithCaches
 from jaxspec.sampling import logprobs
@@ -15,7 +18,7 @@ from jaxspec.specs.token_batch import Features, Hidden, ImageTokens, TokenBatch
 from jaxspec.step.images import ImagePlan
 from jaxspec.step.state import Emitted, EngineWeights, Plan, State, StepConfig
 from jaxspec.step.verify import verify_and_advance
-from jaxspec_kernels.attention import Segments
+from jaxspec_kernels.attention import Segments, Singles
 
 SCORED_SEGMENTS = 16  # prompt logprobs hold the logits of at most this many segments at a time
 
@@ -29,19 +32,20 @@ class PrefillPlan(NamedTuple):
     counts: Int[Array, "segments"]
     final_tokens: Int[Array, "rows"]  # the index of each prompt's last token among all tokens of the pass, or -1
     images: ImagePlan | None = None
+    is_decoding: Bool[Array, "rows"] | None = None  # only in a mixed step
 
     def rows_and_segments(self, config: StepConfig, state: State) -> tuple[RowsWithCaches, Segments]:
         rows = self.plan.rows(config, state)
-        return rows, Segments(rows.page_table, self.slots, self.starts, self.counts)
+        singles = None if self.is_decoding is None else Singles(rows.slots, rows.lengths - 1, self.is_decoding & rows.live)
+        return rows, Segments(rows.page_table, self.slots, self.starts, self.counts, singles)
 
 
 def prefill(
     config: StepConfig, width: int, weights: EngineWeights, state: State, chunks: PrefillPlan
 ) -> tuple[State, Emitted, Hidden, Features]:
     target, (rows, segments) = config.target, chunks.rows_and_segments(config, state)
-    batch = TokenBatch(
-        rows.owners_of(segments).tokens_at(segments.positions(width)), segments, window_table=rows.window_table
-    )
+    tokens = state.slots.tokens.at[segments.owners(width), segments.positions(width)].get(mode="clip")
+    batch = TokenBatch(tokens, segments, window_table=rows.window_table)
     if chunks.images is not None and state.staged_images is not None:
         images = ImageTokens(chunks.images.is_image, batch.unflatten(state.staged_images))
         batch = replace(batch, images=images, rope_shifts=chunks.images.rope_shifts)

@@ -1,14 +1,17 @@
 """Attention of ragged queries over a paged cache."""
 
+import functools
+
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxspec_kernels import Kernels
 from jaxspec_kernels.attention import reference
-from jaxspec_kernels.attention.pages import KVPages, Segments, write_pages
+from jaxspec_kernels.attention.pages import KVPages, Segments, Singles, write_pages
 from jaxspec_kernels.attention.reference import apply_gate
 
-__all__ = ["KVPages", "Segments", "apply_gate", "paged_attention", "why_unsupported", "write_pages"]
+__all__ = ["KVPages", "Segments", "Singles", "apply_gate", "paged_attention", "why_unsupported", "write_pages"]
 
 # Batch invariance needs a fixed number of context splits. A lone request is fastest with many. A large batch pays for
 # each, unless `prefill.py` can take it, so other kinds of attention get a compromise.
@@ -53,6 +56,12 @@ def paged_attention(
     Whatever else the pages hold, NaN included, has no effect. The output for padding is finite and meaningless.
     """
     assert causal or window is None
+    if (singles := segments.singles) is not None:
+        attend = functools.partial(paged_attention, kernels=kernels, window=window, scale=scale, sinks=sinks)
+        alone = Segments(segments.page_table, singles.rows, singles.starts, singles.is_real.astype(jnp.int32))
+        first_q, first_gate = jax.tree.map(lambda x: x[: len(singles.rows)], (q, gate))
+        attended = attend(q, pages, segments._replace(singles=None), width, causal=causal, gate=gate)
+        return singles.replace_first(attended, attend(first_q, pages, alone, 1, gate=first_gate))
     *_, page_size, head_dim = pages.shape
     if kernels == "xla" or why_unsupported(head_dim, page_size):
         count = len(segments.rows) * width

@@ -1,5 +1,6 @@
 """The layout of the cache, and of the tokens that read and write it."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -8,6 +9,19 @@ from jaxtyping import Array, Bool, Float, Int
 
 KVPages = Float[Array, "pages kv_heads 2 page_size dim"]  # keys, then values
 Cached = Float[Array, "kv_heads positions dim"]  # the keys or the values of one sequence
+
+
+class Singles(NamedTuple):
+    """Decoding sequences in a prefill. The nth takes the place of the batch's nth token, whose segment is empty."""
+
+    rows: Int[Array, "singles"]
+    starts: Int[Array, "singles"]
+    is_real: Bool[Array, "singles"]  # if not, that token stays with its segment
+
+    def replace_first(self, per_token: Array, own: Array) -> Array:
+        """`per_token` with the entries of `own` in the places of the real singles."""
+        is_real = self.is_real.reshape(-1, *[1] * (own.ndim - 1))
+        return per_token.at[: len(own)].set(jnp.where(is_real, own, per_token[: len(own)]))
 
 
 class Segments(NamedTuple):
@@ -20,19 +34,29 @@ class Segments(NamedTuple):
     rows: Int[Array, "segments"]  # the row of the page table that each segment uses
     starts: Int[Array, "segments"]  # the position of its first token
     counts: Int[Array, "segments"]  # how many of its tokens are real; the rest are padding
+    singles: Singles | None = None
+
+    def owners(self, width: int) -> Int[Array, "segments width"]:
+        """The row of the page table that each token uses."""
+        return self._with_singles(jnp.repeat(self.rows[:, None], width, axis=1), lambda singles: singles.rows)
 
     def positions(self, width: int) -> Int[Array, "segments width"]:
-        return self.starts[:, None] + jnp.arange(width)
+        return self._with_singles(self.starts[:, None] + jnp.arange(width), lambda singles: singles.starts)
 
     def is_real(self, width: int) -> Bool[Array, "segments width"]:
-        return jnp.arange(width) < self.counts[:, None]
+        return self._with_singles(jnp.arange(width) < self.counts[:, None], lambda singles: singles.is_real)
 
     def write_indices(self, width: int, pages: KVPages) -> Int[Array, "segments width"]:
         """The row of `pages.reshape(-1, dim)` for each token's key in KV head 0. Out of range for padding."""
         num_pages, kv_heads, _, page_size, _ = pages.shape
         index, offset = jnp.divmod(self.positions(width), page_size)
-        page = self.page_table.at[self.rows[:, None], index].get(mode="clip")
+        page = self.page_table.at[self.owners(width), index].get(mode="clip")
         return jnp.where(self.is_real(width), page, num_pages) * (2 * kv_heads * page_size) + offset
+
+    def _with_singles(self, per_token: Array, own: Callable[[Singles], Array]) -> Array:
+        if self.singles is None:
+            return per_token
+        return self.singles.replace_first(per_token.reshape(-1), own(self.singles)).reshape(per_token.shape)
 
 
 def saturate(x: Array, dtype: DTypeLike) -> Array:
