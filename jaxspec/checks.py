@@ -4,7 +4,9 @@ import difflib
 import functools
 import math
 import numbers
+import operator
 import reprlib
+from array import array
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NoReturn, TypeVar
 
@@ -36,6 +38,8 @@ def plain(value: Any) -> Any:
 
 
 def integer(field: str, value: Any, low: float = -math.inf, high: float = math.inf) -> int:
+    if type(value) is int and low <= value <= high:  # A test against an abstract class takes many times as long.
+        return value
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
         at_least = f" of at least {low}" if low > -math.inf else ""
         refuse(
@@ -48,7 +52,7 @@ def integer(field: str, value: Any, low: float = -math.inf, high: float = math.i
 
 def number(field: str, value: Any, low: float, high: float, *, exclude_low: bool = False) -> float:
     value = plain(value)  # A comparison in NumPy would round the bounds to the value's own precision.
-    is_real = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    is_real = isinstance(value, (float, int, numbers.Real)) and not isinstance(value, bool)
     if not (is_real and low <= value <= high) or (exclude_low and value == low):
         refuse(field, f"a number {f'above {low:g} and up' if exclude_low else f'from {low:g}'} to {high:g}", value)
     return float(value)
@@ -77,7 +81,9 @@ def choice(field: str, value: Any, choices: Collection[str]) -> Any:
 
 
 def items(field: str, value: Any, of: str, most: float = math.inf) -> list[Any]:
-    if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable) or getattr(value, "ndim", 1) == 0:
+    if type(value) not in (list, tuple) and (
+        isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable) or getattr(value, "ndim", 1) == 0
+    ):
         refuse(field, f"a list of {of}", value)
     listed = value.tolist() if hasattr(value, "tolist") else list(value)
     if len(listed) > most:
@@ -87,15 +93,27 @@ def items(field: str, value: Any, of: str, most: float = math.inf) -> list[Any]:
 
 def token_ids(field: str, value: Any, *, vocab_size: float = math.inf, most: float = math.inf) -> list[int]:
     ids = items(field, value, "token ids", most)
-    if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab_size:
+    if not ids or _are_plain_ids(ids, vocab_size):
         return ids
     return [integer(f"each id in {field}", token, 0, vocab_size - 1) for token in ids]
+
+
+def _are_plain_ids(ids: list[Any], vocab_size: float) -> bool:
+    """The device idles while prompts are checked. An unsigned array finds their range faster than `min` and `max`."""
+    import numpy as np  # `import jaxspec` does not need it.
+
+    try:
+        return operator.countOf(map(type, ids), int) == len(ids) and int(np.asarray(array("I", ids)).max()) < vocab_size
+    except OverflowError:
+        return False
 
 
 def supported_options(
     owner: str, given: Mapping[str, Any], supported: Collection[str], off_values: OffValues
 ) -> dict[str, Any]:
     """Returns the supported options. Any other is refused, unless it is empty or has one of its `off_values`."""
+    if not given.keys() - supported:
+        return dict(given)
     for name, value in given.items():
         if name in supported or name not in off_values or (allowed := off_values[name]) is ANY_VALUE:
             continue

@@ -317,10 +317,10 @@ class Frontend:
         return []
 
 
-def progress_bar(is_wanted: bool = True) -> Progress:
+def progress_bar() -> Progress:
     """It is shown only on a terminal, and disappears at the end."""
     console = Console(stderr=True)
-    return Progress(console=console, transient=True, disable=not (is_wanted and console.is_terminal))
+    return Progress(console=console, transient=True, disable=not console.is_terminal)
 
 
 def _check_same_vocabulary(target: Checkpoint, draft: Checkpoint, tokenizer: Tokenizer | None) -> None:

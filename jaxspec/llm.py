@@ -1,9 +1,10 @@
 """The Python interface. A typical vLLM offline script runs after changing its import."""
 
+import functools
 import numbers
 import os
-from collections.abc import Collection, Generator, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from typing import Any, Self, cast
 
 from jaxspec import checks, vllm_options
@@ -137,12 +138,20 @@ class LLM:
 
     def _run(self, generations: list[Generation], show_progress: bool) -> list[RequestOutput]:
         outputs = {}
-        with progress_bar(show_progress) as progress, closing(self._frontend.run(generations)) as finished:
-            task = progress.add_task("Generating", total=len(generations))
-            for generation in finished:
+        with _progress(len(generations), show_progress) as advance, closing(self._frontend.run(generations)) as done:
+            for generation in done:
                 outputs[generation] = generation.output()
-                progress.advance(task)
+                advance()
         return [outputs[generation] for generation in generations]
+
+
+@contextmanager
+def _progress(total: int, is_wanted: bool) -> Iterator[Callable[[], None]]:
+    if not is_wanted:  # Even a hidden bar takes long enough to build that it delays the first token.
+        yield lambda: None
+        return
+    with progress_bar() as progress:
+        yield functools.partial(progress.advance, progress.add_task("Generating", total=total))
 
 
 def _read_chat_options(caller: str, given: Mapping[str, Any]) -> tuple[dict[str, Any], ToolUse | None]:
