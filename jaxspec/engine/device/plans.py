@@ -3,6 +3,8 @@
 Every array is newly allocated, because on a CPU the device may use the same memory and read it later.
 """
 
+import itertools
+from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -21,7 +23,7 @@ from jaxspec.step.prefill import PrefillPlan
 from jaxspec.step.snapshots import SnapshotCopy
 from jaxspec.step.state import Plan
 
-PIECE_SIZE = 512  # an admission carries prompts in pieces of this many tokens
+ADMISSION_TOKENS = 16384  # an admission's pieces hold this many together, so one with fewer has longer ones
 PAGE_ENTRIES = 512  # the number of entries in one update of the page table
 STORE_BLOCK = 256  # the number of tokens in one update of the store of outputs
 MAX_STOP_IDS = MAX_STOP_TOKEN_IDS + 32  # room for the model's end tokens as well as the user's
@@ -35,7 +37,7 @@ def decode_plan(leases: list[Lease], limits: Limits, rows: int, table_width: int
 
 def new_pages(entries: Sequence[PageEntry], limits: Limits) -> NewPages:
     padded: Any = np.full((PAGE_ENTRIES, 3), limits.num_slots, np.int32)
-    padded[: len(entries)] = np.reshape(entries, (-1, 3))
+    padded[: len(entries)] = np.fromiter(itertools.chain.from_iterable(entries), np.int32).reshape(-1, 3)
     return NewPages(*padded.T.copy())
 
 
@@ -67,9 +69,10 @@ def prefill_plan(chunks: list[Chunk], limits: Limits, segments: int, table_width
     for row, chunk in enumerate(chunks):
         if chunk.ends_prompt:
             final_tokens[row] = used * size + chunk.end - chunk.start - 1
-        for start in range(chunk.start, chunk.end, size):
-            layout[:, used] = chunk.lease.slot, start, min(size, chunk.end - start)
-            used += 1
+        starts = np.arange(chunk.start, chunk.end, size)
+        own = layout[:, used : used + len(starts)]
+        own[0], own[1], own[2] = chunk.lease.slot, starts, np.minimum(size, chunk.end - starts)
+        used += len(starts)
     images = _image_plan(chunks, limits, segments) if limits.max_image_tokens else None
     return PrefillPlan(plan, layout[0], layout[1], layout[2], final_tokens, images)
 
@@ -84,25 +87,28 @@ def image_spans(chunks: list[Chunk], limits: Limits) -> Iterator[tuple[PlacedIma
 
 
 def admissions(leases: list[Lease], limits: Limits, vocab_size: int) -> Iterator[Admission]:
-    pieces = [
-        (lease, offset)
-        for lease in leases
-        for offset in range(0, max(lease.prefill_end, len(lease.request.prediction)), PIECE_SIZE)
-    ]
-    size = fit(limits.piece_buckets, len(pieces))
+    for size in limits.piece_buckets:
+        width = _piece_width(limits, size)
+        pieces = [
+            (lease, offset)
+            for lease in leases
+            for offset in range(0, max(lease.prefill_end, len(lease.request.prediction)), width)
+        ]
+        if len(pieces) <= size:
+            break
     for first in range(0, len(pieces), size):
         new: Any = blank_admission(limits, size)
         for row, (lease, offset) in enumerate(pieces[first : first + size]):
             request = lease.request
             new.slots[row], new.offsets[row], new.lengths[row] = lease.slot, offset, lease.prefill_end
-            _fill(new.tokens[row], request.tokens[offset : offset + PIECE_SIZE])
-            _fill(new.predictions[row], request.prediction[offset : offset + PIECE_SIZE])
+            _fill(new.tokens[row], array("I", request.tokens[offset : offset + width]))  # NumPy reads a list slowly.
+            _fill(new.predictions[row], request.prediction[offset : offset + width])
             _write_settings(new.settings, row, lease, vocab_size)
         yield new
 
 
 def blank_admission(limits: Limits, pieces: int) -> Admission:
-    blank = blank_slots(pieces, PIECE_SIZE)
+    blank = blank_slots(pieces, _piece_width(limits, pieces))
     slots: Any = np.full(pieces, limits.num_slots, np.int32)
     offsets: Any = np.zeros(pieces, np.int32)
     return Admission(slots, offsets, blank.tokens, blank.predictions, blank.lengths, blank.settings)
@@ -133,6 +139,11 @@ def blank_slots(rows: int, length: int) -> Slots:
     )
     trust = zeros(np.float32, len(DraftSource))
     return Slots(zeros(np.int32, length), zeros(np.int32), zeros(bool), settings, zeros(np.int32, length), trust)
+
+
+def _piece_width(limits: Limits, pieces: int) -> int:
+    """Each piece repeats its request's settings, so a long prompt is cheaper to send in a few long pieces."""
+    return min(ADMISSION_TOKENS // pieces, limits.max_model_len)
 
 
 def _image_plan(chunks: list[Chunk], limits: Limits, segments: int) -> ImagePlan:
@@ -188,5 +199,5 @@ def _write_settings(settings: Any, row: int, lease: Lease, vocab_size: int) -> N
         _fill(settings.biases[row], list(params.logit_bias.values()))
 
 
-def _fill(row: np.ndarray, values: list) -> None:
+def _fill(row: np.ndarray, values: Sequence[float]) -> None:
     row[: len(values)] = values

@@ -57,6 +57,13 @@ class Shape(NamedTuple):
     rounds: int = 1  # for decode
 
 
+class SlotTables(NamedTuple):
+    """The part of the state that an admission updates. Each further array would make its launch slower."""
+
+    slots: Slots
+    page_table: jax.Array
+
+
 ASSIGN_PAGES = Shape("assign_pages")
 STORE_GRAMMAR, ASSIGN_GRAMMARS = Shape("store_grammar"), Shape("assign_grammars")
 SAVE_SNAPSHOT, RESTORE_SNAPSHOT = Shape("save_snapshot"), Shape("restore_snapshot")
@@ -72,8 +79,9 @@ def jit_steps() -> dict[Kind, Any]:
     the engine frees its programs.
     """
 
-    def _admit(slots: Slots, admission: PackedArrays) -> Slots:
-        return admit(slots, admission.unpack())
+    def _admit(tables: SlotTables, packed: PackedArrays) -> SlotTables:
+        admission, new_pages = packed.unpack()
+        return SlotTables(admit(tables.slots, admission), assign_pages(tables.page_table, new_pages))
 
     def _assign_pages(page_table: jax.Array, new: PackedArrays) -> jax.Array:
         return assign_pages(page_table, new.unpack())
@@ -120,7 +128,7 @@ def jit_steps() -> dict[Kind, Any]:
         return PackedArrays.pack(score_prompts(config, weights, state, packed.unpack(), hidden))
 
     return {
-        "admit": jax.jit(_admit, donate_argnames="slots"),
+        "admit": jax.jit(_admit, donate_argnames="tables"),
         "assign_pages": jax.jit(_assign_pages, donate_argnames="page_table"),
         "store_grammar": jax.jit(_store_grammar, donate_argnames="grammars"),
         "assign_grammars": jax.jit(_assign_grammars, donate_argnames="grammars"),
@@ -209,7 +217,8 @@ class Programs:
         trace = functools.partial(trace_on, config.mesh, self._steps[shape.kind])
         match shape.kind:
             case "admit":
-                return trace((), (state.slots, plan), state.slots)
+                tables = SlotTables(state.slots, state.page_table)
+                return trace((), (tables, plan), tables)
             case "assign_pages":
                 return trace((), (state.page_table, plan), state.page_table)
             case "store_grammar" | "assign_grammars":
@@ -237,7 +246,9 @@ class Programs:
         """A plan that holds only padding, so running it changes nothing."""
         match shape.kind:
             case "admit":
-                return PackedArrays.pack(plans.blank_admission(self.limits, shape.size))
+                return PackedArrays.pack(
+                    (plans.blank_admission(self.limits, shape.size), plans.new_pages([], self.limits))
+                )
             case "assign_pages":
                 return PackedArrays.pack(plans.new_pages([], self.limits))
             case "store_grammar":

@@ -21,6 +21,7 @@ from jaxspec.engine.device.programs import (
     STORE_OUTPUTS,
     Programs,
     Shape,
+    SlotTables,
 )
 from jaxspec.engine.device.sharding import allocate
 from jaxspec.engine.device.transfer import PackedArrays, StepOutput
@@ -47,15 +48,18 @@ class Runner:
         self._store_end = 0
 
     def launch(self, batch: Prefill | Decode) -> StepOutput:
-        self.assign_pages(batch.new_pages)
         self.assign_pages(batch.new_window_pages, "window_table")
         output = self._decode(batch) if isinstance(batch, Decode) else self._prefill(batch)
         output.tokens.words.copy_to_host_async()
         return output
 
-    def admit(self, leases: list[Lease]) -> None:
+    def admit(self, leases: list[Lease], entries: Sequence[PageEntry] = ()) -> None:
+        """The page table's new entries go with the admissions as far as they fit, which saves a launch."""
         for admission in plans.admissions(leases, self.limits, self.config.target.vocab_size):
-            self._run_admit(Shape("admit", len(admission.slots)), PackedArrays.pack(admission))
+            new_pages = plans.new_pages(entries[: plans.PAGE_ENTRIES], self.limits)
+            entries = entries[plans.PAGE_ENTRIES :]
+            self._run_admit(Shape("admit", len(admission.slots)), PackedArrays.pack((admission, new_pages)))
+        self.assign_pages(entries)
         if self.grammars is not None:
             for new in grammar_plans.admissions(leases, self.limits):
                 self._update_grammars(ASSIGN_GRAMMARS, PackedArrays.pack(new))
@@ -75,9 +79,10 @@ class Runner:
             self._store_end = (self._store_end + len(piece)) % size
 
     def assign_pages(self, entries: Sequence[PageEntry], table: str = "page_table") -> None:
+        program = self.programs[ASSIGN_PAGES]  # Even without entries, so that it never compiles in mid-answer.
         for first in range(0, len(entries), plans.PAGE_ENTRIES):
-            new = plans.new_pages(entries[first : first + plans.PAGE_ENTRIES], self.limits)
-            self._run_assign_pages(PackedArrays.pack(new), table)
+            new = PackedArrays.pack(plans.new_pages(entries[first : first + plans.PAGE_ENTRIES], self.limits))
+            self.state = self.state._replace(**{table: program(getattr(self.state, table), new)})
 
     def decode_shape(self, rows: int, depth: int, context: int, has_grammars: bool = False) -> Shape:
         return Shape(
@@ -99,7 +104,7 @@ class Runner:
             return
         for shape in admissions:
             self._run_admit(shape, programs.empty_plan(shape))
-        self._run_assign_pages(programs.empty_plan(ASSIGN_PAGES))
+        self.assign_pages([PageEntry(self.limits.num_slots, 0, 0)])  # This entry is padding.
         if any(shape.has_grammars for shape in shapes):
             for shape in (STORE_GRAMMAR, ASSIGN_GRAMMARS):
                 self._update_grammars(shape, programs.empty_plan(shape))
@@ -142,10 +147,8 @@ class Runner:
         self.programs.close()
 
     def _run_admit(self, shape: Shape, admission: PackedArrays) -> None:
-        self.state = self.state._replace(slots=self.programs[shape](self.state.slots, admission))
-
-    def _run_assign_pages(self, new_pages: PackedArrays, table: str = "page_table") -> None:
-        self.state = self.state._replace(**{table: self.programs[ASSIGN_PAGES](getattr(self.state, table), new_pages)})
+        slots, page_table = self.programs[shape](SlotTables(self.state.slots, self.state.page_table), admission)
+        self.state = self.state._replace(slots=slots, page_table=page_table)
 
     def _copy_snapshot(self, shape: Shape, copy: PackedArrays) -> None:
         if shape == SAVE_SNAPSHOT:
@@ -162,7 +165,7 @@ class Runner:
     def _prefill(self, batch: Prefill) -> StepOutput:
         for grammar, first_block in batch.new_grammars:
             self.store_grammar(grammar, first_block)
-        self.admit(batch.admitted)
+        self.admit(batch.admitted, batch.new_pages)
         for entry in batch.restores:
             self._copy_snapshot(RESTORE_SNAPSHOT, PackedArrays.pack(plans.snapshot_copy(entry)))
         if self.images is not None and (staged := self.state.staged_images) is not None:
@@ -193,6 +196,7 @@ class Runner:
         self.state = self.programs[shape](self.weights, self.state, plan, self.programs.zero_states(shape, 0))
 
     def _decode(self, batch: Decode) -> StepOutput:
+        self.assign_pages(batch.new_pages)
         for chunks in pack(batch.catch_up, self.limits):
             self._prefill_drafter_from_tokens(chunks)
         shape = self.decode_shape(len(batch.leases), batch.depth, batch.context, batch.has_grammars)

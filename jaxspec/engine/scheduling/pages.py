@@ -60,7 +60,7 @@ def hash_pages(tokens: list[int], images: Sequence[PlacedImage], page_size: int,
     """Extends `hashes` to all the full pages. Each hash covers its page and everything before it."""
     for start in range(len(hashes) * page_size, len(tokens) - page_size + 1, page_size):
         previous = hashes[-1] if hashes else b""
-        content = array("i", tokens[start : start + page_size]).tobytes()
+        content = array("I", tokens[start : start + page_size]).tobytes()  # A signed array is slower to fill.
         for image in images:  # All images have the same token, so their pixels must be hashed too.
             if start <= image.start < start + page_size:
                 content += image.start.to_bytes(4) + image.digest
