@@ -88,8 +88,7 @@ class Generation:
         if update.request.params.logprobs is not None:
             logprobs = update.logprobs
             earlier = self._latest[index].cumulative_logprob if index in self._latest else None
-            chosen = (at[token].logprob for at, token in zip(logprobs, update.token_ids, strict=True))
-            cumulative = sum(chosen, earlier or 0.0)
+            cumulative = sum(update.chosen_logprobs, earlier or 0.0)
         text = self._decode_whole(update) if update.text is None else update.text
         completion = CompletionOutput(
             index, text, update.token_ids, cumulative, logprobs, update.finish_reason, update.stop_reason

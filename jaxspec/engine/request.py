@@ -29,6 +29,7 @@ class Update:
     token_ids: list[int]
     text: str | None  # None if the request has no detokenizer.
     logprobs: list[Scores]
+    chosen_logprobs: list[float]  # Of `token_ids`. Finding them in `logprobs` would delay the end of a large batch.
     prompt_logprobs: list[Scores]  # Only the first update has any.
     speculation: SpeculativeMetrics
     num_cached_tokens: int
@@ -56,6 +57,7 @@ def merge_updates(updates: list[Update]) -> Update:
         token_ids=[token for update in updates for token in update.token_ids],
         text=None if last.text is None else "".join(update.text or "" for update in updates),
         logprobs=[scores for update in updates for scores in update.logprobs],
+        chosen_logprobs=[logprob for update in updates for logprob in update.chosen_logprobs],
         prompt_logprobs=first.prompt_logprobs,
         speculation=sum_metrics([update.speculation for update in updates]),
     )
@@ -96,6 +98,7 @@ class Request:
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
     logprobs: list[Scores] = field(default_factory=list)  # Since the last update.
+    chosen_logprobs: list[float] = field(default_factory=list)  # Since the last update.
     prompt_logprobs: list[Scores] = field(default_factory=list)  # Starts at the prompt's second token.
     speculation: SpeculativeMetrics = field(default_factory=SpeculativeMetrics)  # Since the last update.
     num_cached_tokens: int | None = None  # Counted when the request is first admitted.
@@ -159,6 +162,7 @@ class Request:
             token_ids=self.tokens[self.prompt_length + self._num_reported :],
             text=None if self.detokenizer is None else self.detokenizer.take_text(),
             logprobs=self.logprobs,
+            chosen_logprobs=self.chosen_logprobs,
             prompt_logprobs=list(self.prompt_logprobs) if first else [],
             speculation=self.speculation,
             num_cached_tokens=self.num_cached_tokens or 0,
@@ -166,5 +170,5 @@ class Request:
             stop_reason=self.stop_reason,
         )
         self._num_reported += len(update.token_ids)
-        self.logprobs, self.speculation = [], SpeculativeMetrics()
+        self.logprobs, self.chosen_logprobs, self.speculation = [], [], SpeculativeMetrics()
         return update

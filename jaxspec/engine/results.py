@@ -107,7 +107,10 @@ class Results:
         self.counters.timings.record_tokens(request, self._received_at)
         if (count := request.params.logprobs) is not None:
             self._logprobs = self._logprobs or self.output.logprobs.to_host()
-            request.logprobs += [_scores(request, self._logprobs, (row, i), tokens[i], count) for i in range(kept)]
+            for i in range(kept):
+                scores = _scores(request, self._logprobs, (row, i), tokens[i], count)
+                request.logprobs.append(scores)
+                request.chosen_logprobs.append(scores[tokens[i]].logprob)
         if request.finished or (request.streams and kept):
             self.to_report[request] = None
         return kept
@@ -135,7 +138,7 @@ def _count_round(metrics: SpeculativeMetrics, max_depth: int, drafted: int, acce
 
 def _scores(request: Request, logprobs: Logprobs, index: tuple[int, int], token: int, count: int) -> Scores:
     """Returns the entry of the chosen token, followed by those of the `count` most likely allowed tokens."""
-    scores = {token: request.scored(token, logprobs.chosen.item(*index), logprobs.rank.item(*index))}
+    scores = {token: request.scored(token, logprobs.chosen.item(index), logprobs.rank.item(index))}
     if count:
         top = zip(logprobs.top_ids[index][:count].tolist(), logprobs.top[index][:count].tolist(), strict=True)
         for rank, (other, logprob) in enumerate(top, 1):
