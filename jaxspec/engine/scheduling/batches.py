@@ -41,7 +41,8 @@ class Lease:
 
     @property
     def length_bound(self) -> int:
-        return min(len(self.request.tokens) + self.most_pending, self.request.max_length)
+        bound, limit = len(self.request.tokens) + self.most_pending, self.request.max_length
+        return bound if bound < limit else limit  # A call of `min` would take longer than all the rest.
 
     @property
     def room(self) -> int:

@@ -200,12 +200,12 @@ class Scheduler:
         rows = list(zip(ready, bounds, strict=True))
         if num_rows < len(rows):  # The rows take turns.
             rows.sort(key=lambda row: (row[0].least_pending, row[0].request.last_token_at))
-        leases, context = [], 0
+        leases, ends = [], []
         for lease, bound in rows[:num_rows]:
             positions = min(bound + depth, lease.request.max_length - 1)  # the final token is never fed
             if self.windows.may_decode(lease, positions) and self._make_room(lease, positions):
                 leases.append(lease)
-                context = max(context, positions)
+                ends.append(positions)
         leases = [lease for lease in leases if lease.active]  # A later row may have preempted an earlier one.
         if not leases:
             return None if any(lease.least_pending for lease in self.running.values()) else self.schedule()
@@ -220,7 +220,7 @@ class Scheduler:
             lease.last_depth = depth
             lease.least_pending += 1
             lease.most_pending += 1 + depth
-        batch = Decode(leases, depth, context, catch_up, self._take_unsent_pages(), self.grammars.in_use)
+        batch = Decode(leases, depth, max(ends), catch_up, self._take_unsent_pages(), self.grammars.in_use)
         return self.windows.add_to(batch)
 
     def _make_room(self, lease: Lease, positions: int) -> bool:
