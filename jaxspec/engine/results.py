@@ -138,7 +138,7 @@ def _count_round(metrics: SpeculativeMetrics, max_depth: int, drafted: int, acce
 
 def _scores(request: Request, logprobs: Logprobs, index: tuple[int, int], token: int, count: int) -> Scores:
     """Returns the entry of the chosen token, followed by those of the `count` most likely allowed tokens."""
-    scores = {token: request.scored(token, logprobs.chosen.item(index), logprobs.rank.item(index))}
+    scores = {token: request.scored(token, logprobs.chosen.item(*index), logprobs.rank.item(*index))}
     if count:
         top = zip(logprobs.top_ids[index][:count].tolist(), logprobs.top[index][:count].tolist(), strict=True)
         for rank, (other, logprob) in enumerate(top, 1):
