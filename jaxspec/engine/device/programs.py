@@ -1,6 +1,7 @@
 """The compiled programs: one for each kind of step and each bucket of sizes, built on first use or all at once."""
 
 import functools
+import gc
 import os
 import threading
 import time
@@ -189,7 +190,10 @@ class Programs:
         start = time.perf_counter()
         missing = (shape for shape in shapes if shape not in self.compiled and not is_cancelled())
         with ThreadPoolExecutor(min(MAX_COMPILING_THREADS, os.cpu_count() or 1)) as pool:
-            for future in [pool.submit(compile_one, shape, self.trace(shape).lower()) for shape in missing]:
+            futures = [pool.submit(compile_one, shape, self.trace(shape).lower()) for shape in missing]
+            if futures:  # Tracing brings Python close to a full collection, which would otherwise pause a later step.
+                gc.collect()
+            for future in futures:
                 future.result()
         self.compile_seconds += time.perf_counter() - start
 
