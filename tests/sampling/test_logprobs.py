@@ -1,5 +1,8 @@
 """Logprobs are those of the target's raw logits, however the tokens came about."""
 
+import gc
+import pickle
+
 import jax
 import numpy as np
 import pytest
@@ -62,6 +65,13 @@ def test_sampled_logprobs_are_raw_and_equal_those_of_the_same_text_as_a_prompt(p
     whole = {"prompt_token_ids": result.prompt_token_ids + result.outputs[0].token_ids}
     assert_same(generate(plain, whole, prompt_logprobs=3, max_tokens=1).prompt_logprobs[1:], all_logprobs(result))
     assert {len(scores) for scores in result.outputs[0].logprobs} == {3, 4}  # the sampled token is always there
+
+
+def test_the_garbage_collector_does_not_track_logprobs(plain):
+    logprobs = all_logprobs(generate(plain, PROMPT, **OPTIONS))
+    assert not any(gc.is_tracked(entry) for scores in logprobs for entry in scores.values())
+    gc.collect()
+    assert pickle.loads(pickle.dumps(logprobs)) == logprobs
 
 
 def test_a_drafter_changes_no_logprob(plain, drafting):
