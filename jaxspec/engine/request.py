@@ -1,5 +1,6 @@
 """The host's record of one sample of one prompt, and the updates that callers receive about it."""
 
+import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -11,6 +12,10 @@ from jaxspec.sampling_params import SamplingParams
 from jaxspec.text.detokenizer import Detokenizer
 
 Scores = dict[int, Logprob]  # By token id.
+
+# Python walks its whole heap whenever the objects that it tracks have grown by a quarter, and the device idles for the
+# tenths of a second that this takes. A `Logprob` is frozen and holds no container, so it needs no tracking.
+_untrack = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))
 
 
 class Round(NamedTuple):
@@ -29,6 +34,7 @@ class Update:
     token_ids: list[int]
     text: str | None  # None if the request has no detokenizer.
     logprobs: list[Scores]
+    chosen_logprobs: list[float]  # Of `token_ids`. Finding them in `logprobs` would delay the end of a large batch.
     prompt_logprobs: list[Scores]  # Only the first update has any.
     speculation: SpeculativeMetrics
     num_cached_tokens: int
@@ -56,6 +62,7 @@ def merge_updates(updates: list[Update]) -> Update:
         token_ids=[token for update in updates for token in update.token_ids],
         text=None if last.text is None else "".join(update.text or "" for update in updates),
         logprobs=[scores for update in updates for scores in update.logprobs],
+        chosen_logprobs=[logprob for update in updates for logprob in update.chosen_logprobs],
         prompt_logprobs=first.prompt_logprobs,
         speculation=sum_metrics([update.speculation for update in updates]),
     )
@@ -93,9 +100,11 @@ class Request:
     takes_turns: bool = False  # Whether its stream may skip steps while many others run. See `Pacer`.
 
     prompt_length: int = field(init=False)
+    finished: bool = False  # Each step reads it several times, which a property would slow down.
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
     logprobs: list[Scores] = field(default_factory=list)  # Since the last update.
+    chosen_logprobs: list[float] = field(default_factory=list)  # Since the last update.
     prompt_logprobs: list[Scores] = field(default_factory=list)  # Starts at the prompt's second token.
     speculation: SpeculativeMetrics = field(default_factory=SpeculativeMetrics)  # Since the last update.
     num_cached_tokens: int | None = None  # Counted when the request is first admitted.
@@ -109,10 +118,6 @@ class Request:
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
-
-    @property
-    def finished(self) -> bool:
-        return self.finish_reason is not None
 
     @property
     def lacks_prompt_logprobs(self) -> bool:
@@ -140,14 +145,16 @@ class Request:
         return len(tokens)
 
     def scored(self, token: int, logprob: float, rank: int) -> Logprob:
-        return Logprob(logprob, rank, None if self.token_text is None else self.token_text(token))
+        score = Logprob(logprob, rank, None if self.token_text is None else self.token_text(token))
+        _untrack(score)
+        return score
 
     def hides_stop_id(self, ends_on_stop_id: bool) -> bool:
         """As in vLLM, the token that stops a request stays among its ids but is left out of its text."""
         return ends_on_stop_id and not self.params.include_stop_str_in_output
 
     def finish(self, reason: FinishReason, detail: int | str | None = None) -> None:
-        self.finish_reason, self.stop_reason = reason, detail
+        self.finished, self.finish_reason, self.stop_reason = True, reason, detail
         if self.detokenizer is not None:
             self.detokenizer.finish()
 
@@ -159,6 +166,7 @@ class Request:
             token_ids=self.tokens[self.prompt_length + self._num_reported :],
             text=None if self.detokenizer is None else self.detokenizer.take_text(),
             logprobs=self.logprobs,
+            chosen_logprobs=self.chosen_logprobs,
             prompt_logprobs=list(self.prompt_logprobs) if first else [],
             speculation=self.speculation,
             num_cached_tokens=self.num_cached_tokens or 0,
@@ -166,5 +174,5 @@ class Request:
             stop_reason=self.stop_reason,
         )
         self._num_reported += len(update.token_ids)
-        self.logprobs, self.speculation = [], SpeculativeMetrics()
+        self.logprobs, self.chosen_logprobs, self.speculation = [], [], SpeculativeMetrics()
         return update

@@ -107,7 +107,10 @@ class Results:
         self.counters.timings.record_tokens(request, self._received_at)
         if (count := request.params.logprobs) is not None:
             self._logprobs = self._logprobs or self.output.logprobs.to_host()
-            request.logprobs += [_scores(request, self._logprobs, (row, i), tokens[i], count) for i in range(kept)]
+            for i in range(kept):
+                scores = _scores(request, self._logprobs, (row, i), tokens[i], count)
+                request.logprobs.append(scores)
+                request.chosen_logprobs.append(scores[tokens[i]].logprob)
         if request.finished or (request.streams and kept):
             self.to_report[request] = None
         return kept
