@@ -11,7 +11,7 @@ from jaxspec.drafters.methods import build_drafter
 from jaxspec.drafters.needs import DrafterNeeds
 from jaxspec.engine.control import Control
 from jaxspec.engine.device.kernel_choice import choose_kernels, why_caches_use_xla
-from jaxspec.engine.device.launching import rounds_per_launch
+from jaxspec.engine.device.launching import mixing_pays, rounds_per_launch
 from jaxspec.engine.device.memory import DrafterMemory, bytes_in_use, plan_limits, warn_of_reductions
 from jaxspec.engine.device.runner import Runner
 from jaxspec.engine.device.sharding import choose_mesh, splits_drafter
@@ -26,7 +26,7 @@ from jaxspec.loading.placement import Placement
 from jaxspec.loading.random import random_weights
 from jaxspec.models.base import Model
 from jaxspec.sampling.verifiers import RejectionVerifier, SyntheticVerifier, Verifier
-from jaxspec.specs.caches import has_slot_state
+from jaxspec.specs.caches import PagedKV, has_slot_state
 from jaxspec.specs.weights import ScaleShapes, Weights
 from jaxspec.step.state import EngineWeights, StepConfig
 from jaxspec_kernels.linear import Packing
@@ -85,6 +85,8 @@ def build_engine(
     weights = EngineWeights(target_weights, {} if drafter is None else drafter.borrow(own, target_weights))
     jax.block_until_ready(weights)
     limits = plan(loaded_bytes=bytes_in_use(device) - used_before)
+    # A step that verifies a large batch's drafts is limited by arithmetic, so it would gain nothing from a prompt.
+    limits = replace(limits, has_mixed_steps=mixing_pays(limits) and drafter is None and _can_mix(model))
     warn_of_reductions(limits, config, model)
     runs_ahead_of_a_gpu = config.async_scheduling and device.platform != "cpu"
     policy = Policy(
@@ -101,6 +103,11 @@ def build_engine(
     if draft is not None and not drafts_for_itself:
         loaded_draft = LoadedWeights(draft.config, own, dtype, draft_placement)
     return Control(Engine(Loop(Runner(step, weights, limits, dtype), policy)), loaded, loaded_draft)
+
+
+def _can_mix(model: Model) -> bool:
+    """Only plain paged attention takes decoding rows and prompts in one pass."""
+    return model.vision is None and all(isinstance(cache, PagedKV) for cache in model.caches())
 
 
 def _fp8_use(config: EngineConfig, stored_scales: ScaleShapes) -> Fp8Use:

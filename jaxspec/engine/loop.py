@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import jax
 
 from jaxspec.drafters.needs import MAX_MATCH, DrafterNeeds
-from jaxspec.engine.device.programs import RESTORE_SNAPSHOT, SAVE_SNAPSHOT, STORE_OUTPUTS, Kind, Shape
+from jaxspec.engine.device.programs import EMITTING_KINDS, RESTORE_SNAPSHOT, SAVE_SNAPSHOT, STORE_OUTPUTS, Kind, Shape
 from jaxspec.engine.device.runner import Runner
 from jaxspec.engine.device.transfer import StepOutput
 from jaxspec.engine.pacing import Pacer
@@ -120,12 +120,13 @@ class Loop:
         for width in limits.page_buckets:
             shapes += [Shape(kind, size, width) for kind in kinds for size in limits.segment_buckets]
             shapes += [Shape("decode", rows, width, k) for rows in limits.row_buckets for k in self.depth.depths(rows)]
+        shapes += [self.runner.mixed_shape()] if limits.mixed_segments else []
         if (rounds := self.policy.rounds_per_launch) > 1:  # Those for more rows are compiled in the background.
             shapes += [shape._replace(rounds=rounds) for shape in shapes if (shape.kind, shape.size) == ("decode", 1)]
         if with_grammars:
-            shapes += [shape._replace(has_grammars=True) for shape in shapes if shape.kind in ("prefill", "decode")]
+            shapes += [shape._replace(has_grammars=True) for shape in shapes if shape.kind in EMITTING_KINDS]
         # They are traced one after another, so a warm-up ends soonest if those that compile quickly come last.
-        return sorted(shapes, key=lambda shape: (shape.kind != "decode", shape.kind != "prefill", shape.size))
+        return sorted(shapes, key=lambda shape: (shape.kind != "decode", shape.kind not in EMITTING_KINDS, shape.size))
 
     def warm_up(self, is_cancelled: Callable[[], bool], with_grammars: bool, with_images: bool) -> None:
         self.stand_ins.compiler.cancel()
@@ -231,7 +232,14 @@ class Loop:
 
     def _new_scheduler(self) -> Scheduler:
         policy, sizes = self.policy, self.stand_ins
-        return Scheduler(self.limits, policy.drafter, sizes.choose_depth, policy.caches_prefixes, sizes.choose_segments)
+        return Scheduler(
+            self.limits,
+            policy.drafter,
+            sizes.choose_depth,
+            policy.caches_prefixes,
+            sizes.choose_segments,
+            sizes.may_mix,
+        )
 
     def _depth_policy(self) -> FixedDepth:
         runner, programs = self.runner, self.runner.programs

@@ -1,6 +1,5 @@
 """The host's record of one sample of one prompt, and the updates that callers receive about it."""
 
-import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -12,10 +11,6 @@ from jaxspec.sampling_params import SamplingParams
 from jaxspec.text.detokenizer import Detokenizer
 
 Scores = dict[int, Logprob]  # By token id.
-
-# Python walks its whole heap whenever the objects that it tracks have grown by a quarter, and the device idles for the
-# tenths of a second that this takes. A `Logprob` is frozen and holds no container, so it needs no tracking.
-_untrack = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))
 
 
 class Round(NamedTuple):
@@ -145,9 +140,7 @@ class Request:
         return len(tokens)
 
     def scored(self, token: int, logprob: float, rank: int) -> Logprob:
-        score = Logprob(logprob, rank, None if self.token_text is None else self.token_text(token))
-        _untrack(score)
-        return score
+        return Logprob(logprob, rank, None if self.token_text is None else self.token_text(token))
 
     def hides_stop_id(self, ends_on_stop_id: bool) -> bool:
         """As in vLLM, the token that stops a request stays among its ids but is left out of its text."""

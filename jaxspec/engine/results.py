@@ -1,13 +1,15 @@
 """Copies a step's results into its requests, and updates the counters."""
 
+import ctypes
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from jaxspec.engine.device.transfer import StepOutput
 from jaxspec.engine.request import Request, Round, Scores
-from jaxspec.engine.scheduling.batches import Decode, Prefill
+from jaxspec.engine.scheduling.batches import Decode, Lease, Prefill
 from jaxspec.engine.scheduling.scheduler import Scheduler
 from jaxspec.engine.timings import Timings
 from jaxspec.outputs import FinishReason, SpeculativeMetrics
@@ -23,6 +25,10 @@ ENDINGS: dict[int, tuple[FinishReason | None, str | None]] = {
     Finish.NOT_FINITE: ("error", NOT_FINITE),
     Finish.NO_TOKEN_ALLOWED: ("error", "the grammar allows none of the model's tokens after this text"),
 }
+
+# Python walks its whole heap whenever the objects that it tracks have grown by a quarter, and the device idles for the
+# tenths of a second that this takes. A token's logprobs cannot form a cycle, so they need no tracking.
+_untrack = ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyObject_GC_UnTrack", ctypes.pythonapi))
 
 
 @dataclass
@@ -61,7 +67,9 @@ class Results:
 
     def deliver_prefill(self, batch: Prefill) -> None:
         limits, first_token = self.scheduler.limits, 0
-        for row, chunk in enumerate(batch.chunks):
+        self.counters.decoding_steps += bool(batch.decoding)
+        self._deliver_round(batch.decoding, depth=0, max_depth=None, first_row=0)
+        for row, chunk in enumerate(batch.chunks, len(batch.decoding)):
             request = chunk.lease.request
             if chunk.lease.active and not request.finished:
                 if request.lacks_prompt_logprobs:
@@ -78,10 +86,10 @@ class Results:
         """`max_depth` is None for an engine without a drafter, which has no rounds to count."""
         self.counters.decoding_steps += batch.rounds
         for first_row in range(0, len(self.tokens), len(self.tokens) // batch.rounds):
-            self._deliver_round(batch, max_depth, first_row)
+            self._deliver_round(batch.leases, batch.depth, max_depth, first_row)
 
-    def _deliver_round(self, batch: Decode, max_depth: int | None, first_row: int) -> None:
-        for row, lease in enumerate(batch.leases, first_row):
+    def _deliver_round(self, leases: Sequence[Lease], depth: int, max_depth: int | None, first_row: int) -> None:
+        for row, lease in enumerate(leases, first_row):
             request, drafts = lease.request, self.drafts[row]
             if lease.active and not request.finished:
                 accepted = self._extend(request, row) - 1
@@ -98,7 +106,7 @@ class Results:
                     self.accepted.append(accepted)
                     self.counters.rounds_with_accepted += accepted > 0
                     self.counters.rounds_with_drafts += bool(drafts)
-                self.scheduler.confirm_decode(lease, batch.depth, drafted=bool(drafts))
+                self.scheduler.confirm_decode(lease, depth, drafted=bool(drafts))
 
     def _extend(self, request: Request, row: int) -> int:
         tokens = self.tokens[row]
@@ -144,4 +152,6 @@ def _scores(request: Request, logprobs: Logprobs, index: tuple[int, int], token:
         for rank, (other, logprob) in enumerate(top, 1):
             if logprob > -np.inf:
                 scores[other] = request.scored(other, logprob, rank)
+    for each in (*scores.values(), scores):
+        _untrack(each)
     return scores

@@ -55,8 +55,18 @@ class StandIns:
         self._ask(wanted)
         return able[-1].size
 
+    def may_mix(self) -> bool:
+        """While the mixed program compiles, prompts and decoding rows take separate steps."""
+        shape = self._runner.mixed_shape(self._scheduler().grammars.in_use)
+        if shape in self._compiled or not self._is_interactive():
+            return True
+        self.compiler.ask(shape)
+        return False
+
     def assign(self, batch: Prefill | Decode) -> Prefill | Decode:
         """Returns the batch with the sizes of its stand-in, if it needs one, and starts to compile what comes next."""
+        if isinstance(batch, Prefill) and batch.decoding:
+            return batch
         if isinstance(batch, Decode):
             wanted = [self._decode_shape(len(batch.leases), batch.depth, batch.context)]
         else:

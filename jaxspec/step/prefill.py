@@ -36,7 +36,9 @@ class PrefillPlan(NamedTuple):
 
     def rows_and_segments(self, config: StepConfig, state: State) -> tuple[RowsWithCaches, Segments]:
         rows = self.plan.rows(config, state)
-        singles = None if self.is_decoding is None else Singles(rows.slots, rows.lengths - 1, self.is_decoding & rows.live)
+        singles = (
+            None if self.is_decoding is None else Singles(rows.slots, rows.lengths - 1, self.is_decoding & rows.live)
+        )
         return rows, Segments(rows.page_table, self.slots, self.starts, self.counts, singles)
 
 

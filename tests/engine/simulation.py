@@ -3,7 +3,7 @@
 import zlib
 from typing import NamedTuple
 
-from jaxspec.engine.scheduling.batches import Decode, Prefill
+from jaxspec.engine.scheduling.batches import Prefill
 
 STOP, WRONG = 0, -7
 
@@ -53,16 +53,18 @@ class Device:
             limits = self.scheduler.limits
             segments = sum(limits.segments_for(chunk.end - chunk.start) for chunk in batch.chunks)
             assert 0 < segments * limits.segment_width <= limits.max_prefill_tokens
+            assert not batch.decoding or segments + limits.segments_for(len(batch.decoding)) <= limits.mixed_segments
             self.states |= {slot: self.snapshots[snapshot] for slot, snapshot in batch.restores}
             self._slide([(lease, self.tokens[lease.slot][:end], start) for lease, start, end in batch.chunks])
-            rows = [self._prefill(chunk) for chunk in batch.chunks]
+            rows = [self._decode(lease, 0, limits.max_model_len) for lease in batch.decoding]
+            rows += [self._prefill(chunk) for chunk in batch.chunks]
             self.snapshots |= {snapshot: self.states[slot] for slot, snapshot in batch.saves}
             assert len(self.snapshots) <= limits.num_snapshots
             return rows
         for lease, start, end in batch.catch_up:
             assert not self.needs.observes_every_step, "the features to catch up on are gone"
             self._feed_drafter(lease, self.tokens[lease.slot], start, end)
-        return [self._decode(lease, batch) for lease in batch.leases]
+        return [self._decode(lease, batch.depth, batch.context) for lease in batch.leases]
 
     def _prefill(self, chunk):
         lease, start, end = chunk
@@ -75,13 +77,13 @@ class Device:
             self._feed_drafter(lease, tokens, start, end)
         return row
 
-    def _decode(self, lease, batch: Decode):
+    def _decode(self, lease, depth, context):
         if not self.live[lease.slot]:
             return Row([])
         tokens = self.tokens[lease.slot]
         length = len(tokens)
-        usable = min(batch.depth, lease.request.max_length - length - 1)
-        assert length + usable <= batch.context
+        usable = min(depth, lease.request.max_length - length - 1)
+        assert length + usable <= context
         right, guess = self.random.choice([usable, self.random.randint(0, usable)]), list(tokens)
         for i in range(usable):
             guess.append(next_token(guess) if i < right else WRONG)
@@ -152,13 +154,13 @@ class Device:
 
 
 def deliver(scheduler, batch, rows):
-    if isinstance(batch, Prefill):
-        for chunk, row in zip(batch.chunks, rows, strict=True):
-            if chunk.lease.active:
-                chunk.lease.request.extend(row.tokens, row.ending)
-                scheduler.confirm_prefill(chunk)
-    else:
-        for lease, row in zip(batch.leases, rows, strict=True):
-            if lease.active:
-                lease.request.extend(row.tokens, row.ending)
-                scheduler.confirm_decode(lease, batch.depth, row.drafted)
+    is_prefill = isinstance(batch, Prefill)
+    leases, depth, chunks = (batch.decoding, 0, batch.chunks) if is_prefill else (batch.leases, batch.depth, [])
+    for lease, row in zip(leases, rows[: len(leases)], strict=True):
+        if lease.active:
+            lease.request.extend(row.tokens, row.ending)
+            scheduler.confirm_decode(lease, depth, row.drafted)
+    for chunk, row in zip(chunks, rows[len(leases) :], strict=True):
+        if chunk.lease.active:
+            chunk.lease.request.extend(row.tokens, row.ending)
+            scheduler.confirm_prefill(chunk)

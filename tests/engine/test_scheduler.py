@@ -27,9 +27,9 @@ PARAMS = SamplingParams()
 
 
 class Machine(RuleBasedStateMachine):
-    def __init__(self, needs, window=0):
+    def __init__(self, needs, window=0, mixes=False):
         super().__init__()
-        self.window = window
+        self.window, self.mixes = window, mixes
         self.needs, self.requests, self.in_flight = needs, [], deque()
         self.depth, self.most_rows = 3, None
 
@@ -51,6 +51,11 @@ class Machine(RuleBasedStateMachine):
             share = limits.pages_for(self.window + 8) + 2
             windows = WindowLimits(self.window, share, share * (1 + seed % 3), limits.pages_for(chunk))
             limits = replace(limits, windows=windows, num_snapshots=0, has_slot_state=False)
+        if self.mixes:
+            limits = replace(limits, has_mixed_steps=True, max_prefill_tokens=64, num_snapshots=0, has_slot_state=False)
+            limits = replace(
+                limits, windows=replace(limits.windows, prefill_pages=limits.pages_for(64) * bool(self.window))
+            )
         self.scheduler = Scheduler(limits, self.needs, self.choose_depth, caches, lambda chunks: segments)
         self.device = Device(self.scheduler, random.Random(seed))
 
@@ -58,7 +63,7 @@ class Machine(RuleBasedStateMachine):
         prefilled = [lease for lease in self.scheduler.running.values() if lease.prefilled == lease.prefill_end]
         for lease in (lease for lease in prefilled if self.device.live[lease.slot]):
             assert usable >= lease.request.max_length - len(self.device.tokens[lease.slot]) - 1
-        return self.depth, min(rows, self.most_rows or rows)
+        return 0 if self.mixes else self.depth, min(rows, self.most_rows or rows)
 
     @rule(
         like=st.integers(0, 7),
@@ -116,7 +121,7 @@ class Machine(RuleBasedStateMachine):
     @invariant()
     def check(self):
         scheduler, leases = self.scheduler, self.scheduler.running.values()
-        for lease in leases:
+        for lease in (lease for lease in leases if lease not in scheduler._unsent_leases):
             assert len(lease.request.tokens) <= len(self.device.tokens[lease.slot]) <= lease.length_bound
         assert sorted(scheduler.free_slots + [lease.slot for lease in leases]) == [*range(scheduler.limits.num_slots)]
         users = Counter(page for lease in leases for page in lease.pages)
@@ -141,8 +146,14 @@ class Machine(RuleBasedStateMachine):
             assert self.scheduler.windows.promised == 0
 
 
-@pytest.mark.parametrize(("needs", "window"), [*((name, 0) for name in NEEDS), ("no cache", 3), ("eagle head", 6)])
-def test_any_order_of_events_keeps_bounds_pages_and_outputs_right(needs, window, monkeypatch):
+@pytest.mark.parametrize(
+    ("needs", "window", "mixes"),
+    [
+        *((name, 0, False) for name in NEEDS),
+        *[("no cache", 3, False), ("eagle head", 6, False), ("no cache", 0, True), ("no cache", 3, True)],
+    ],
+)
+def test_any_order_of_events_keeps_bounds_pages_and_outputs_right(needs, window, mixes, monkeypatch):
     monkeypatch.setattr("jaxspec.engine.scheduling.snapshots.UNREPEATED_TOKENS", 1)  # These prompts are short.
     seeded = settings(
         max_examples=150,
@@ -152,4 +163,4 @@ def test_any_order_of_events_keeps_bounds_pages_and_outputs_right(needs, window,
         deadline=None,
         suppress_health_check=list(HealthCheck),
     )
-    run_state_machine_as_test(lambda: Machine(NEEDS[needs], window), settings=seeded)
+    run_state_machine_as_test(lambda: Machine(NEEDS[needs], window, mixes), settings=seeded)

@@ -69,7 +69,7 @@ def test_sampled_logprobs_are_raw_and_equal_those_of_the_same_text_as_a_prompt(p
 
 def test_the_garbage_collector_does_not_track_logprobs(plain):
     logprobs = all_logprobs(generate(plain, PROMPT, **OPTIONS))
-    assert not any(gc.is_tracked(entry) for scores in logprobs for entry in scores.values())
+    assert not any(gc.is_tracked(entry) for scores in logprobs for entry in (scores, *scores.values()))
     gc.collect()
     assert pickle.loads(pickle.dumps(logprobs)) == logprobs
 

@@ -49,6 +49,7 @@ PROGRAMS = {
     "auto, with a budget": ("auto", Verifier(), Shape("decode", 8, 4, depth=15)),
     "eagle3's prefill": ("eagle3", Verifier(), Shape("prefill_drafter", 2, 4)),
     "prefill": ("draft_model", Verifier(), Shape("prefill", 2, 4)),
+    "mixed": (None, Verifier(), Shape("mixed", 2, 4)),
     "drafter's prefill": ("draft_model", Verifier(), Shape("prefill_drafter", 2, 4)),
 }
 PROGRAMS |= {

@@ -9,6 +9,7 @@ with collectives is therefore run by the host, which does not wait, since the nu
 
 from typing import Any
 
+from jaxspec.engine.scheduling.limits import Limits
 from jaxspec.models.base import Network
 from jaxspec.specs.weights import Weights, WeightSpec
 from jaxspec.step.state import StepConfig
@@ -50,6 +51,11 @@ def overlap_is_faster(config: StepConfig, tokens: int) -> bool:
     if config.drafter is not None and config.drafter.network is not None and not config.needs.taps:
         networks.append((config.drafter.network, config.drafter_shards))
     return all(3 * each.hidden_size * each.intermediate_size / shards >= MIN_MLP_WEIGHTS for each, shards in networks)
+
+
+def mixing_pays(limits: Limits) -> bool:
+    """A CPU gains nothing from sharing a read of the weights, and XLA's attention would need several programs."""
+    return limits.padding_is_cheap and not limits.has_context_buckets
 
 
 def rounds_per_launch(config: StepConfig, weights: Weights) -> int:

@@ -60,13 +60,19 @@ def prefill_shape(chunks: list[Chunk], limits: Limits) -> tuple[int, int]:
     return fit(limits.segment_buckets, segments), limits.table_width(max(chunk.end for chunk in chunks))
 
 
-def prefill_plan(chunks: list[Chunk], limits: Limits, segments: int, table_width: int) -> PrefillPlan:
-    plan = decode_plan([chunk.lease for chunk in chunks], limits, min(segments, limits.num_slots), table_width)
+def prefill_plan(
+    chunks: list[Chunk], limits: Limits, segments: int, table_width: int, decoding: Sequence[Lease] | None = None
+) -> PrefillPlan:
+    """With `decoding`, even if it is empty, the plan is a mixed step's."""
+    rows, first_row = min(segments, limits.num_slots) if decoding is None else limits.num_slots, len(decoding or ())
+    plan = decode_plan([*(decoding or ()), *(chunk.lease for chunk in chunks)], limits, rows, table_width)
     layout: Any = np.zeros((3, segments), np.int32)
     layout[0] = limits.num_slots
-    final_tokens: Any = np.full(len(plan.slots), -1, np.int32)
-    size, used = limits.segment_width, 0
-    for row, chunk in enumerate(chunks):
+    final_tokens: Any = np.full(rows, -1, np.int32)
+    final_tokens[:first_row] = np.arange(first_row)
+    is_decoding: Any = None if decoding is None else np.arange(rows) < first_row
+    size, used = limits.segment_width, limits.segments_for(first_row)
+    for row, chunk in enumerate(chunks, first_row):
         if chunk.ends_prompt:
             final_tokens[row] = used * size + chunk.end - chunk.start - 1
         starts = np.arange(chunk.start, chunk.end, size)
@@ -74,7 +80,7 @@ def prefill_plan(chunks: list[Chunk], limits: Limits, segments: int, table_width
         own[0], own[1], own[2] = chunk.lease.slot, starts, np.minimum(size, chunk.end - starts)
         used += len(starts)
     images = _image_plan(chunks, limits, segments) if limits.max_image_tokens else None
-    return PrefillPlan(plan, layout[0], layout[1], layout[2], final_tokens, images)
+    return PrefillPlan(plan, layout[0], layout[1], layout[2], final_tokens, images, is_decoding)
 
 
 def image_spans(chunks: list[Chunk], limits: Limits) -> Iterator[tuple[PlacedImage, tuple[int, int, int]]]:

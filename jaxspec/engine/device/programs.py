@@ -42,6 +42,7 @@ Kind = Literal[
     "restore_snapshot",
     "decode",
     "prefill",
+    "mixed",
     "prefill_drafter",
     "score_prompts",
 ]
@@ -51,10 +52,10 @@ class Shape(NamedTuple):
     """Identifies one compiled program."""
 
     kind: Kind
-    size: int = 0  # rows for decode, segments for prefill, pieces for admit
+    size: int = 0  # rows for decode, segments for prefill and mixed, pieces for admit
     table_width: int = 0
     depth: int = 0
-    has_grammars: bool = False  # for decode and prefill
+    has_grammars: bool = False  # for the kinds that emit tokens
     rounds: int = 1  # for decode
 
 
@@ -69,7 +70,8 @@ ASSIGN_PAGES = Shape("assign_pages")
 STORE_GRAMMAR, ASSIGN_GRAMMARS = Shape("store_grammar"), Shape("assign_grammars")
 SAVE_SNAPSHOT, RESTORE_SNAPSHOT = Shape("save_snapshot"), Shape("restore_snapshot")
 STORE_OUTPUTS = Shape("store_outputs")
-MODEL_KINDS = "decode", "prefill", "prefill_drafter", "score_prompts"  # The other programs only copy a little data.
+EMITTING_KINDS = "decode", "prefill", "mixed"
+MODEL_KINDS = *EMITTING_KINDS, "prefill_drafter", "score_prompts"  # The other programs only copy a little data.
 MAX_COMPILING_THREADS = 16
 
 
@@ -118,6 +120,9 @@ def jit_steps() -> dict[Kind, Any]:
         state, emitted, hidden, features = prefill(config, width, weights, state, chunks)
         return state, buffers.fill(emitted), hidden, features
 
+    def _mixed(config: StepConfig, width: int, weights: EngineWeights, state: State, packed: PackedArrays) -> tuple:
+        return _prefill(config, width, weights, state, packed)[:2]
+
     def _prefill_drafter(
         config: StepConfig, weights: EngineWeights, state: State, packed: PackedArrays, features: jax.Array
     ) -> State:
@@ -138,6 +143,7 @@ def jit_steps() -> dict[Kind, Any]:
         "restore_snapshot": jax.jit(_restore_snapshot, static_argnames="config", donate_argnames="state"),
         "decode": jax.jit(_decode, static_argnames=("config", "depth", "rounds"), donate_argnames="state"),
         "prefill": jax.jit(_prefill, static_argnames=("config", "width"), donate_argnames="state"),
+        "mixed": jax.jit(_mixed, static_argnames=("config", "width"), donate_argnames="state"),
         "prefill_drafter": jax.jit(_prefill_drafter, static_argnames="config", donate_argnames="state"),
         "score_prompts": jax.jit(_score_prompts, static_argnames="config"),
     }
@@ -237,6 +243,8 @@ class Programs:
                 return trace((config, shape.depth, shape.rounds), (weights, state, plan), (state, ...))
             case "prefill":
                 return trace((config, self.limits.segment_width), (weights, state, plan), (state, ..., ..., ...))
+            case "mixed":
+                return trace((config, self.limits.segment_width), (weights, state, plan), (state, ...))
             case "prefill_drafter":
                 return trace((config,), (weights, state, plan, self.zero_states(shape, len(config.needs.taps))), state)
             case "score_prompts":
@@ -266,4 +274,5 @@ class Programs:
                 return PackedArrays.pack(plans.snapshot_copy(out_of_range))
             case "decode":
                 return PackedArrays.pack(plans.decode_plan([], self.limits, shape.size, shape.table_width))
-        return PackedArrays.pack(plans.prefill_plan([], self.limits, shape.size, shape.table_width))
+        decoding = () if shape.kind == "mixed" else None
+        return PackedArrays.pack(plans.prefill_plan([], self.limits, shape.size, shape.table_width, decoding))

@@ -15,6 +15,7 @@ from jaxspec.engine.device.images import ImageEncoder
 from jaxspec.engine.device.programs import (
     ASSIGN_GRAMMARS,
     ASSIGN_PAGES,
+    EMITTING_KINDS,
     RESTORE_SNAPSHOT,
     SAVE_SNAPSHOT,
     STORE_GRAMMAR,
@@ -89,9 +90,12 @@ class Runner:
             "decode", fit(self.limits.row_buckets, rows), self.limits.table_width(context), depth, has_grammars
         )
 
+    def mixed_shape(self, has_grammars: bool = False) -> Shape:
+        return Shape("mixed", self.limits.mixed_segments, self.limits.page_buckets[-1], has_grammars=has_grammars)
+
     def run_step(self, shape: Shape, plan: PackedArrays) -> list[Any]:
-        """Launches a decode or prefill program, keeps the new state, and returns its other results."""
-        state = self.state._replace(grammars=self.grammars) if shape.has_grammars else self.state
+        """Launches a program that emits tokens, keeps the new state, and returns its other results."""
+        state = self.state._replace(grammars=self._allocated_grammars()) if shape.has_grammars else self.state
         state, *results = self.programs[shape](self.weights, state, plan)
         self.state, self.grammars = state._replace(grammars=None), state.grammars or self.grammars
         return results
@@ -115,7 +119,7 @@ class Runner:
                 self.state = program(self.weights, self.state, plan, features)
             elif shape in (SAVE_SNAPSHOT, RESTORE_SNAPSHOT):
                 self._copy_snapshot(shape, plan)
-            elif shape.kind in ("decode", "prefill"):
+            elif shape.kind in EMITTING_KINDS:
                 self.run_step(shape, plan)
         jax.block_until_ready(self.state)
 
@@ -156,16 +160,23 @@ class Runner:
         else:
             self.state = self.programs[shape](self.snapshots, self.state, copy)
 
-    def _update_grammars(self, shape: Shape, update: PackedArrays) -> None:
+    def _allocated_grammars(self) -> Grammars:
         if self.grammars is None:
             specs = self.programs.grammar_specs
             self.grammars = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), specs)
-        self.grammars = self.programs[shape](self.grammars, update)
+        return self.grammars
+
+    def _update_grammars(self, shape: Shape, update: PackedArrays) -> None:
+        self.grammars = self.programs[shape](self._allocated_grammars(), update)
 
     def _prefill(self, batch: Prefill) -> StepOutput:
         for grammar, first_block in batch.new_grammars:
             self.store_grammar(grammar, first_block)
         self.admit(batch.admitted, batch.new_pages)
+        if batch.decoding:
+            shape = self.mixed_shape(batch.has_grammars)
+            plan = plans.prefill_plan(batch.chunks, self.limits, shape.size, shape.table_width, batch.decoding)
+            return self.run_step(shape, PackedArrays.pack(plan))[0]
         for entry in batch.restores:
             self._copy_snapshot(RESTORE_SNAPSHOT, PackedArrays.pack(plans.snapshot_copy(entry)))
         if self.images is not None and (staged := self.state.staged_images) is not None:

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from jaxspec.engine.request import Request
 from jaxspec.engine.scheduling.limits import Limits, fit
@@ -78,13 +78,14 @@ class SnapshotEntry(NamedTuple):
 class Prefill(NamedTuple):
     admitted: list[Lease]
     chunks: list[Chunk]
-    new_pages: list[PageEntry]
     new_grammars: list[tuple[Grammar, int]]  # each with its first block in the pool
     has_grammars: bool
     restores: list[SnapshotEntry]  # before the step
     saves: list[SnapshotEntry]  # after the step
     stand_in: tuple[int, int] | None = None  # the segments and table width of a larger program to run it with
+    new_pages: Sequence[PageEntry] = ()
     new_window_pages: Sequence[PageEntry] = ()
+    decoding: Sequence[Lease] = ()  # the rows of a mixed step that get one more token; they come before the chunks
 
 
 class Decode(NamedTuple):
@@ -92,11 +93,14 @@ class Decode(NamedTuple):
     depth: int
     context: int  # an upper bound on the positions that any row uses
     catch_up: list[Chunk]  # positions to prefill for the drafter before the step
-    new_pages: list[PageEntry]
     has_grammars: bool
     stand_in: tuple[int, int] | None = None  # the rows and table width of a larger program to run it with
     rounds: int = 1
+    new_pages: Sequence[PageEntry] = ()
     new_window_pages: Sequence[PageEntry] = ()
+
+
+Batch = TypeVar("Batch", Prefill, Decode)
 
 
 def pack(chunks: list[Chunk], limits: Limits, segments: int | None = None) -> Iterator[list[Chunk]]:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 SEGMENT_WIDTH = 16
 MIN_CONTEXT = 256
+MIN_MIXED_TOKENS = 1024  # With fewer, a GPU's products are less efficient.
 MIN_IMAGE_TOKENS = 64
 
 
@@ -36,6 +37,7 @@ class Limits:
     max_image_tokens: int = 0  # of one image; 0 without a vision tower
     has_slot_state: bool = False  # pages alone cannot restore a prefix
     windows: WindowLimits = WindowLimits()
+    has_mixed_steps: bool = False
 
     def pages_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.page_size)
@@ -56,6 +58,15 @@ class Limits:
     def segment_buckets(self) -> list[int]:
         smallest, factor = (8, 2) if self.padding_is_cheap else (2, 4)
         return _up_to(self.max_prefill_tokens // self.segment_width, [smallest * factor**i for i in range(12)])
+
+    @cached_property
+    def mixed_segments(self) -> int:
+        """The one size of a mixed step, or 0 if there is none. At least half of it is left for prompts."""
+        segments = fit(self.segment_buckets, self.segments_for(max(MIN_MIXED_TOKENS, 4 * self.num_slots)))
+        return segments if self.has_mixed_steps and 2 * self.segments_for(self.num_slots) <= segments else 0
+
+    def prompt_segments_beside(self, rows: int) -> int:
+        return self.mixed_segments - self.segments_for(rows)
 
     @cached_property
     def piece_buckets(self) -> list[int]:

@@ -10,11 +10,12 @@ from collections.abc import Callable, Hashable, Iterator
 
 from jaxspec.drafters.needs import DrafterNeeds
 from jaxspec.engine.request import Request
-from jaxspec.engine.scheduling.batches import Chunk, Decode, Lease, PageEntry, Prefill, SnapshotEntry, pack
+from jaxspec.engine.scheduling.batches import Batch, Chunk, Decode, Lease, PageEntry, Prefill, SnapshotEntry, pack
 from jaxspec.engine.scheduling.grammar_pool import GrammarPool
 from jaxspec.engine.scheduling.limits import Limits
 from jaxspec.engine.scheduling.pages import PagePool, hash_pages
 from jaxspec.engine.scheduling.snapshots import SnapshotPool, snapshot_positions
+from jaxspec.engine.scheduling.turns import next_turn
 from jaxspec.engine.scheduling.windows import WindowPages
 
 # Takes the number of ready rows, their longest context, and the most drafts that any of them has room for.
@@ -32,8 +33,9 @@ class Scheduler:
         choose_depth: ChooseDepth,
         caches_prefixes: bool,
         choose_segments: ChooseSegments = lambda _: None,
+        may_mix: Callable[[], bool] = lambda: True,
     ) -> None:
-        self.limits, self.drafter = limits, drafter
+        self.limits, self.drafter, self.may_mix = limits, drafter, may_mix
         self.choose_depth, self.choose_segments, self.caches_prefixes = choose_depth, choose_segments, caches_prefixes
         self.pool = PagePool(limits.num_pages)
         self.windows = WindowPages(limits)
@@ -44,18 +46,34 @@ class Scheduler:
         self.free_slots = list(range(limits.num_slots))
         self.num_preemptions = 0
         self._unsent_pages: dict[tuple[int, int], int] = {}  # by slot and column, so that the latest entry wins
+        self._unsent_leases: list[Lease] = []
         self._unsent_restores: list[SnapshotEntry] = []
         self._last_was_prefill = False
 
     def schedule(self) -> Prefill | Decode | None:
         """The next step, or None if there is nothing to do until a result arrives."""
-        # A decoding step after each prefill keeps streams moving. Other callers are served sooner by full batches.
-        follows_prefill, self._last_was_prefill = self._last_was_prefill, False
-        streams_wait = follows_prefill and any(lease.request.streams for lease in self._ready())
-        batch = self._schedule_decode() if streams_wait else None
-        batch = batch or self._schedule_prefill() or self._schedule_decode()
-        self._last_was_prefill = isinstance(batch, Prefill)
-        return batch
+        self._admit()
+        chunks, preemptions = self._unfinished_prompts(), self.num_preemptions
+        turn = next_turn(
+            chunks,
+            self._ready() if chunks else [],
+            self.limits,
+            num_waiting=len(self.waiting),
+            num_free_slots=len(self.free_slots),
+            follows_prefill=self._last_was_prefill,
+            may_mix=self.may_mix,
+        )
+        self._last_was_prefill = False
+        decode = None if turn == "prefill" else self._schedule_decode()
+        if decode and turn == "decode":
+            return self._with_new_pages(decode)
+        if prefill := self._schedule_prefill(decode.leases if decode else []):
+            self._last_was_prefill = not decode
+            return self._with_new_pages(prefill)
+        if decode:  # It has preempted the prompts.
+            return self._with_new_pages(decode)
+        is_idle = not any(lease.least_pending for lease in self.running.values())
+        return self.schedule() if is_idle and self.num_preemptions > preemptions else None
 
     def repeat(self, batch: Decode, rounds: int) -> Decode:
         """Makes the step just scheduled run several rounds, if no other request would wait and every row has room."""
@@ -70,8 +88,7 @@ class Scheduler:
         for lease in batch.leases:
             lease.least_pending += rounds - 1
             lease.most_pending += tokens
-        new_pages = batch.new_pages + self._take_unsent_pages()
-        return self.windows.add_to(batch._replace(rounds=rounds, context=batch.context + tokens, new_pages=new_pages))
+        return self._with_new_pages(batch._replace(rounds=rounds, context=batch.context + tokens))
 
     def confirm_prefill(self, chunk: Chunk) -> None:
         """Records a finished step. Call this, or `confirm_decode`, after the request has received the step's tokens."""
@@ -110,21 +127,24 @@ class Scheduler:
         self.release(request)
         self.waiting.appendleft(request)
 
-    def _schedule_prefill(self) -> Prefill | None:
-        wanted = [self._next_chunk(lease) for lease in self.running.values() if lease.prefilled < lease.prefill_end]
-        admitted = []
-        # A prefill reads all the weights however few requests it serves, so wait until several slots are free.
-        if wanted or len(self.free_slots) >= min(len(self.waiting), self.limits.num_slots // 16):
-            tokens = sum(chunk.end - chunk.start for chunk in wanted)
-            while tokens < self.limits.max_prefill_tokens and (lease := self._admit_next()):
-                admitted.append(lease)
-                wanted.append(self._next_chunk(lease))
-                tokens += wanted[-1].end - wanted[-1].start
-        if not wanted:
+    def _admit(self) -> None:
+        """Admits requests until their prompts fill a pass. The device learns of them with the next prefill."""
+        tokens = sum(chunk.end - chunk.start for chunk in self._unfinished_prompts())
+        while tokens < self.limits.max_prefill_tokens and (lease := self._admit_next()):
+            self._unsent_leases.append(lease)
+            tokens += self._next_chunk(lease).end - lease.prefilled
+
+    def _unfinished_prompts(self) -> list[Chunk]:
+        return [self._next_chunk(lease) for lease in self.running.values() if lease.prefilled < lease.prefill_end]
+
+    def _schedule_prefill(self, decoding: list[Lease]) -> Prefill | None:
+        if not (chunks := self._unfinished_prompts()):
             return None
-        chunks = next(pack(wanted, self.limits))
-        if segments := self.choose_segments(chunks):
-            chunks = next(pack(chunks, self.limits, segments))
+        if decoding:
+            chunks = next(pack(chunks, self.limits, self.limits.prompt_segments_beside(len(decoding))))
+        else:
+            chunks = next(pack(chunks, self.limits))
+            chunks = next(pack(chunks, self.limits, segments)) if (segments := self.choose_segments(chunks)) else chunks
         for chunk in chunks:
             chunk.lease.prefilled = chunk.end
             chunk.lease.least_pending += chunk.ends_prompt
@@ -134,10 +154,10 @@ class Scheduler:
             for lease, _, end in chunks
             if self._lacks_snapshot(lease, end)
         ]
-        restores, self._unsent_restores = self._unsent_restores, []
-        new_pages, new_grammars = self._take_unsent_pages(), self.grammars.take_unsent()
-        batch = Prefill(admitted, chunks, new_pages, new_grammars, self.grammars.in_use, restores, saves)
-        return self.windows.add_to(batch)
+        admitted, restores = [lease for lease in self._unsent_leases if lease.active], self._unsent_restores
+        self._unsent_leases, self._unsent_restores = [], []
+        grammars = self.grammars.take_unsent(), self.grammars.in_use
+        return Prefill(admitted, chunks, *grammars, restores, saves, decoding=decoding)
 
     def _next_chunk(self, lease: Lease) -> Chunk:
         """The rest of the prompt, or the part of it before the next snapshot."""
@@ -191,7 +211,7 @@ class Scheduler:
     def _ready(self) -> list[Lease]:
         return [lease for lease in self.running.values() if lease.prefilled == lease.prefill_end and lease.room > 0]
 
-    def _schedule_decode(self) -> Prefill | Decode | None:
+    def _schedule_decode(self) -> Decode | None:
         ready = self._ready()
         if not ready:
             return None
@@ -208,7 +228,7 @@ class Scheduler:
                 ends.append(positions)
         leases = [lease for lease in leases if lease.active]  # A later row may have preempted an earlier one.
         if not leases:
-            return None if any(lease.least_pending for lease in self.running.values()) else self.schedule()
+            return None
 
         catch_up = []
         for lease in leases:
@@ -220,8 +240,7 @@ class Scheduler:
             lease.last_depth = depth
             lease.least_pending += 1
             lease.most_pending += 1 + depth
-        batch = Decode(leases, depth, max(ends), catch_up, self._take_unsent_pages(), self.grammars.in_use)
-        return self.windows.add_to(batch)
+        return Decode(leases, depth, max(ends), catch_up, self.grammars.in_use)
 
     def _make_room(self, lease: Lease, positions: int) -> bool:
         """Reserves pages for the row, preempting the newest requests if it must. Returns whether the row can run."""
@@ -246,9 +265,10 @@ class Scheduler:
         self._unsent_pages[lease.slot, len(lease.pages)] = page
         lease.pages.append(page)
 
-    def _take_unsent_pages(self) -> list[PageEntry]:
+    def _with_new_pages(self, batch: Batch) -> Batch:
         unsent, self._unsent_pages = self._unsent_pages, {}
-        return [PageEntry(slot, column, page) for (slot, column), page in unsent.items()]
+        entries: list[PageEntry] = [PageEntry(slot, column, page) for (slot, column), page in unsent.items()]
+        return self.windows.add_to(batch._replace(new_pages=[*batch.new_pages, *entries]))
 
     def _publish_and_release(self, lease: Lease, written: int) -> None:
         """Adds the full pages among the first `written` positions to the prefix cache, and frees a finished request."""

@@ -9,14 +9,11 @@ A request is admitted only if the pool has room for its whole window. Allocation
 
 from collections import deque
 from dataclasses import dataclass, field
-from typing import TypeVar
 
 from jaxspec.engine.request import Request
-from jaxspec.engine.scheduling.batches import Decode, Lease, PageEntry, Prefill
+from jaxspec.engine.scheduling.batches import Batch, Decode, Lease, PageEntry, Prefill
 from jaxspec.engine.scheduling.limits import Limits
 from jaxspec.engine.scheduling.pages import PagePool
-
-Batch = TypeVar("Batch", Prefill, Decode)
 
 
 @dataclass
@@ -73,11 +70,10 @@ class WindowPages:
         """Moves the windows of the batch's requests, and gives it the new entries of the table."""
         if not self.sizes.window:
             return batch
-        if isinstance(batch, Decode):
-            for lease in batch.leases:
-                self._slide(lease, len(lease.request.tokens) - 1)
-                self._extend(lease, len(lease.pages))
-        else:
+        for lease in batch.leases if isinstance(batch, Decode) else batch.decoding:
+            self._slide(lease, len(lease.request.tokens) - 1)
+            self._extend(lease, len(lease.pages))
+        if isinstance(batch, Prefill):
             for lease, _, end in batch.chunks:
                 self._extend(lease, self.limits.pages_for(end))
             for lease, _, end in batch.chunks:  # Only a later step can get these pages.

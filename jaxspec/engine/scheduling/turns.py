@@ -1,0 +1,40 @@
+"""Decides whether the next step prefills, decodes or does both.
+
+Each step reads all the weights, however few tokens it has. A *mixed* step lets the decoding rows use a prefill's read.
+"""
+
+from collections.abc import Callable
+from typing import Literal
+
+from jaxspec.engine.scheduling.batches import MAX_PADDING_SEGMENTS, Chunk, Lease
+from jaxspec.engine.scheduling.limits import Limits
+
+Turn = Literal["prefill", "decode", "mixed"]
+
+
+def next_turn(
+    chunks: list[Chunk],
+    ready: list[Lease],
+    limits: Limits,
+    *,
+    num_waiting: int,
+    num_free_slots: int,
+    follows_prefill: bool,
+    may_mix: Callable[[], bool],
+) -> Turn:
+    """`chunks` are what is left of the admitted prompts, and `ready` are the rows that could decode."""
+    if not chunks or not ready:
+        return "prefill" if chunks else "decode"
+    has_streams = any(lease.request.streams for lease in ready)
+    # Otherwise the last request to be admitted decides when the batch ends, and full prefills get to it soonest.
+    frees_slots_sooner = num_waiting > num_free_slots and 2 * len(ready) >= limits.num_slots
+    scores_prompts = any(chunk.lease.request.lacks_prompt_logprobs for chunk in chunks)
+    mixes = limits.mixed_segments > 0 and (has_streams or frees_slots_sooner) and not scores_prompts and may_mix()
+
+    room = limits.prompt_segments_beside(len(ready)) if mixes else limits.segment_buckets[-1]
+    padding = room - sum(limits.segments_for(chunk.end - chunk.start) for chunk in chunks)
+    if padding > 0 and num_waiting and not num_free_slots and len(chunks) < limits.num_slots // 16:
+        return "decode"  # The next free slots will fill the pass.
+    if mixes and padding <= MAX_PADDING_SEGMENTS:
+        return "mixed"
+    return "decode" if has_streams and follows_prefill else "prefill"
