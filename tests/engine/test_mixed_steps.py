@@ -16,7 +16,6 @@ from jaxspec.engine.scheduling.batches import Chunk, Lease
 from jaxspec.engine.scheduling.limits import Limits
 from jaxspec.engine.scheduling.turns import next_turn
 from jaxspec.specs.caches import PagedKV
-from tests.engine import test_grammars as grammars
 from tests.engine.harness import Job, Recorder, generate, is_idle, mixed_jobs, text, tighten, tokens_of
 from tests.engine.test_stand_ins import compiler_held
 from tests.families.fixtures import MODELS, OPTIONS, every_family, job
@@ -91,10 +90,10 @@ def test_the_text_is_that_of_each_request_alone(mixing, alone):
 
 
 def test_logprobs_and_grammars_are_those_of_separate_steps(mixing, make_llm):
-    (llm, mixed_steps), params = mixing(), [each.clone() for each in grammars.PARAMS]
-    for each in params:
-        each.logprobs = 0
-    ours, theirs = (grammars.samples(each, params=params) for each in (llm, make_llm()))
+    (llm, mixed_steps), prompts = mixing(), [list(text(2 + 3 * seed, seed)) for seed in range(10)]
+    kinds = [{"regex": r"(ab|c){3,6}-\d{2}"}, None, {"choice": ["yes, indeed", "no"]}]
+    params = [SamplingParams(structured_outputs=kinds[seed % 3], seed=seed, logprobs=0) for seed in range(10)]
+    ours, theirs = ([out.outputs[0] for out in each.generate(prompts, params)] for each in (llm, make_llm()))
     assert [sample.token_ids for sample in ours] == [sample.token_ids for sample in theirs]
     assert [x.cumulative_logprob for x in ours] == pytest.approx([x.cumulative_logprob for x in theirs], abs=1e-3)
     assert mixed_steps() > 3

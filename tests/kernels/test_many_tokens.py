@@ -27,9 +27,9 @@ ATTENTION = {
 }
 PROJECTIONS = {
     "gated": projections.Case(256, 384, 512, "norm adds_one gated"),
-    "residual": projections.Case(384, 128, 256, "residual"),
+    "residual": projections.Case(328, 128, 256, "residual"),
     "logits": projections.Case(256, 64, 256, "norm float32"),
-    "qkv": projections.Case(256, 128, 6 * 128, "norm head_norms", dim=128),
+    "qkv": projections.Case(192, 128, 6 * 128, "norm head_norms", dim=128),
 }
 LARGE_PROJECTIONS = {
     "wide tiles": projections.Case(1024, 1024, 5120, "residual"),
@@ -73,7 +73,7 @@ def interpret_all():
         attention.check(prefill_kernel(case, interpret=True), case, jnp.bfloat16, 1e-2)
     check_that_nans_stay_with_their_token(interpret=True)
     tiled.MULTIPROCESSORS = 3  # so that a block takes several tiles, and the gated case's last tile overlaps
-    assert tiled.choose_width(256, 512, [256, 192, 128]) == 192
+    assert tiled.choose_width(256, 512) == 192
     qkv.store_rows = store_row_by_row
     for case in PROJECTIONS.values():
         projections.check(case, "interpret")
@@ -106,11 +106,15 @@ def test_an_invariant_projection_lowers_to_the_tiled_kernel(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "tokens", "is_tiled"),
-    [("gated", 256, True), ("gated", 192, False), ("residual", 384, False), ("qkv", 256, False)],
+    ("name", "tokens", "outputs", "is_tiled"),
+    [
+        *[("gated", 256, 28672, True), ("gated", 192, 28672, False), ("gated", 256, 34816, False)],
+        *[("residual", 256, 28672, False), ("qkv", 256, 28672, False)],
+    ],
 )
-def test_otherwise_it_does_only_where_it_saves_a_pass(name, tokens, is_tiled):
-    assert lowers_to_the_tiled_kernel(PROJECTIONS[name]._replace(tokens=tokens), "pallas") == is_tiled
+def test_otherwise_it_does_only_where_it_saves_a_pass_and_divides_evenly(name, tokens, outputs, is_tiled):
+    case = PROJECTIONS[name]._replace(tokens=tokens, inputs=64, outputs=outputs)
+    assert lowers_to_the_tiled_kernel(case, "pallas") == is_tiled
 
 
 @pytest.mark.gpu

@@ -51,8 +51,9 @@ class Limits:
 
     @cached_property
     def row_buckets(self) -> list[int]:
-        small = [1, 8] if self.padding_is_cheap else [1, 4, 16]
-        return _up_to(self.num_slots, small + [32 << i for i in range(16)])
+        # On a GPU, a few rows of padding cost nothing, but in a batch of hundreds each costs as much as a real one.
+        own = [1, 8, *(192 << i for i in range(14))] if self.padding_is_cheap else [1, 4, 16]
+        return _up_to(self.num_slots, own + [32 << i for i in range(16)])
 
     @cached_property
     def segment_buckets(self) -> list[int]:

@@ -21,7 +21,7 @@ __all__ = [
     "Projection",
     "Scaling",
     "as_tokens",
-    "fills_tiles",
+    "can_tile",
     "linear",
     "linear_pair",
     "uses_kernel",
@@ -34,7 +34,7 @@ MAX_UNROUNDED_TOKENS = 64
 WIDE_TOKENS = range(17, 513)  # For FP8, `wide.py` is fastest here. XLA must first write a widened copy of the weight.
 # The kernel needs a weight's outputs and inputs to be multiples of these.
 BLOCK, FP8_BLOCK, PACKED_BLOCK = (32, 64), (64, 128), (64, 64)
-TILE = (128, 256)  # `tiled.py` needs the tokens and the outputs to be multiples of these.
+TILED_BLOCK = (8, 256)  # `tiled.py` needs the tokens and the outputs to be multiples of these.
 
 
 def linear(
@@ -67,9 +67,8 @@ def linear(
 
         y = wide.matmul((x if norm is None else norm(x)).reshape(count, -1), projection, dtype=dtype, interpret=False)
         return reference.finish(y.reshape(*x.shape[:-1], -1), projection, residual, gated=gated, dtype=dtype, skip=skip)
-    # XLA's product is a little faster than `tiled.py`'s, but leaves the gate to a second pass over its result.
-    is_tiled = fills_tiles(count, projection) and not skip
-    if not uses_kernel(count, projection, kernels) and not (is_tiled and gated and kernels == "pallas"):
+    is_tiled = can_tile(count, projection) and not skip
+    if not uses_kernel(count, projection, kernels) and not (is_tiled and _beats_xla(count, projection, gated, kernels)):
         return reference.linear(x, projection, norm, residual, gated=gated, dtype=dtype, skip=skip)
     from jaxspec_kernels.linear import hopper, tiled  # need a newer JAX than the reference does
 
@@ -123,11 +122,20 @@ def _is_wide(tokens: int, projection: Projection, kernels: Kernels) -> bool:
     return kernels == "pallas" and tokens in WIDE_TOKENS and projection.is_fp8 and _fits(projection)
 
 
-def fills_tiles(tokens: int, projection: Projection) -> bool:
+def can_tile(tokens: int, projection: Projection) -> bool:
     """Whether `tiled.py` can compute this projection."""
-    has_whole_tiles = tokens % TILE[0] == len(projection.weight) % TILE[1] == 0 and _fits(projection)
+    has_whole_blocks = tokens % TILED_BLOCK[0] == len(projection.weight) % TILED_BLOCK[1] == 0 and _fits(projection)
     is_plain = projection.scale is projection.bias is None
-    return tokens > MAX_STREAMED_TOKENS and has_whole_tiles and is_plain
+    return tokens > MAX_STREAMED_TOKENS and has_whole_blocks and is_plain
+
+
+def _beats_xla(tokens: int, projection: Projection, gated: Gated, kernels: Kernels) -> bool:
+    """XLA's product is a little faster than `tiled.py`'s, but leaves the gate to a second pass over its result."""
+    if not gated or kernels != "pallas":
+        return False
+    from jaxspec_kernels.linear import tiled  # needs a newer JAX than the reference does
+
+    return tiled.divides_evenly(tokens, len(projection.weight))
 
 
 def _fits(projection: Projection) -> bool:

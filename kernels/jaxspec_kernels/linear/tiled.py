@@ -19,7 +19,6 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
 from jaxspec_kernels import mosaic
-from jaxspec_kernels.linear import TILE
 from jaxspec_kernels.linear.gain import split_norm
 from jaxspec_kernels.linear.gates import Gated, combine_in_kernel
 from jaxspec_kernels.linear.operands import Norm, Projection
@@ -29,9 +28,10 @@ from jaxspec_kernels.mosaic.copier import GROUPS, run_with_copier
 from jaxspec_kernels.mosaic.rows import load_rows
 
 TILE_TOKENS, SLICE = GROUPS * ROWS, 64  # A stage holds a slice of this many inputs.
-assert TILE == (TILE_TOKENS, MAX_WIDTH)  # The package chooses this kernel by `TILE`, without importing it.
 OUTPUT_STAGES, OUTPUT_ROW_BYTES = 2, 128  # A group's results leave through shared memory, in pieces this wide.
 STAGED_BYTES = ALL_SHARED_BYTES - OUTPUT_STAGES * TILE_TOKENS * OUTPUT_ROW_BYTES
+WIDTHS = range(MAX_WIDTH, 0, -32)
+TOKENS_COST = 64  # A tile's tokens take about as long as this many more rows of the weight would.
 
 Multiply = Callable[[], Float[Array, "64 width"]]
 
@@ -47,9 +47,9 @@ def linear(
     dtype: Any,
     interpret: bool,
 ) -> Float[Array, "tokens outputs"]:
-    """See `jaxspec_kernels.linear.linear`. The tokens must fill whole tiles."""
+    """See `jaxspec_kernels.linear.linear`. The tokens and the weight must fill at least one tile."""
     runs = 2 if gated else 1
-    width = choose_width(len(x), len(projection.weight), range(MAX_WIDTH, 0, -32))
+    width = choose_width(len(x), len(projection.weight))
     features = width // runs
     piece = math.gcd(features, OUTPUT_ROW_BYTES // dtype.itemsize)
 
@@ -92,7 +92,7 @@ def for_each_tile(
     runs side by side. What `body` loads before that call arrives while the product runs.
     """
     (count, inputs), outputs, features = x.shape, len(projection.weight) // runs, width // runs
-    token_tiles, slices = count // TILE_TOKENS, inputs // SLICE
+    token_tiles, slices = pl.cdiv(count, TILE_TOKENS), inputs // SLICE
     tiles = token_tiles * pl.cdiv(outputs, features)
     stages = STAGED_BYTES // ((TILE_TOKENS + width) * SLICE * x.dtype.itemsize)
     blocks = min(tiles, MULTIPROCESSORS)
@@ -106,8 +106,9 @@ def for_each_tile(
         def corner(turn: Array) -> tuple[Array, Array]:
             """The first token and feature of one of the block's tiles. Neighbouring blocks read the same weights."""
             tile = turn * blocks + lax.axis_index("block")
-            feature = jnp.minimum(lax.div(tile, token_tiles) * features, outputs - features)  # The last may overlap.
-            return lax.rem(tile, token_tiles) * TILE_TOKENS, feature
+            token, feature = lax.rem(tile, token_tiles) * TILE_TOKENS, lax.div(tile, token_tiles) * features
+            # A tile that would pass the end moves back, and writes some results a second time.
+            return jnp.minimum(token, count - TILE_TOKENS), jnp.minimum(feature, outputs - features)
 
         def copy_slices() -> None:
             @pl.loop(0, turns * slices)
@@ -170,6 +171,17 @@ def for_each_tile(
     return run(x, projection.weight, factors, operands)
 
 
-def choose_width(tokens: int, rows: int, widths: Iterable[int]) -> int:
-    """The weight rows in a tile with which the busiest block ends first. Its tokens cost about as much as 64 rows."""
-    return min(widths, key=lambda n: pl.cdiv(tokens // TILE_TOKENS * pl.cdiv(rows, n), MULTIPROCESSORS) * (n + 64))
+def choose_width(tokens: int, rows: int, widths: Iterable[int] = WIDTHS) -> int:
+    """The number of weight rows in a tile with which the busiest block ends first."""
+    return min(widths, key=functools.partial(_busiest_cost, tokens, rows))
+
+
+def divides_evenly(tokens: int, rows: int) -> bool:
+    """Whether the busiest block takes at most a tenth longer than an equal share of the widest tiles would."""
+    share = tokens / TILE_TOKENS * rows / MAX_WIDTH / MULTIPROCESSORS
+    return _busiest_cost(tokens, rows, choose_width(tokens, rows)) <= 1.1 * share * (MAX_WIDTH + TOKENS_COST)
+
+
+def _busiest_cost(tokens: int, rows: int, width: int) -> int:
+    tiles = pl.cdiv(tokens, TILE_TOKENS) * pl.cdiv(rows, width)
+    return pl.cdiv(tiles, MULTIPROCESSORS) * (width + TOKENS_COST)
