@@ -4,6 +4,7 @@ On a GPU, XLA searches a whole row with a single block of threads, which leaves 
 searched in parallel.
 """
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
@@ -39,6 +40,7 @@ def top_k(
     return top, jnp.take_along_axis(best, which, axis=-1, mode="clip") * sizes[0] + offset
 
 
+@jax.jit  # Several branches call this, and jit lets them share one trace.
 def argmax(values: Float[Array, "*tokens ids"]) -> Int[Array, "*tokens"]:
     """Equals `values.argmax(axis=-1)`, except that a row with several NaNs may return the index of any of them."""
     chunks = in_chunks(values)

@@ -7,9 +7,10 @@ logits are therefore kept or removed together. The tokens that top-p keeps are c
 import functools
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxspec.sampling.adjust import Logits
 from jaxspec.sampling.rows import Rows
@@ -87,18 +88,20 @@ def _search(logits: Logits, weights: Array | int, needed: Array, bits: int) -> T
 
     It searches for the threshold's rank, which is its index among all float32 values in ascending order.
     """
-    sign = jnp.uint32(1 << 31)
-
-    def as_float(rank: Array) -> Array:
-        return lax.bitcast_convert_type(jnp.where(rank >= sign, rank ^ sign, ~rank), jnp.float32)
 
     def find_next_bits(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], None]:
         rank, unit = carry
         candidates = [rank + digit * unit for digit in range(1, 2**bits)]
-        totals = sums_where([logits >= as_float(candidate) for candidate in candidates], weights)
+        totals = sums_where([logits >= _as_float(candidate) for candidate in candidates], weights)
         for candidate, total in zip(candidates, totals, strict=True):
             rank = jnp.where(total >= needed, candidate, rank)
         return (rank, unit >> bits), None
 
-    start = jnp.zeros((*logits.shape[:-1], 1), jnp.uint32), sign >> (bits - 1)
-    return as_float(lax.scan(find_next_bits, start, length=32 // bits)[0][0])
+    start = jnp.zeros((*logits.shape[:-1], 1), jnp.uint32), jnp.uint32(1 << (32 - bits))
+    return _as_float(lax.scan(find_next_bits, start, length=32 // bits)[0][0])
+
+
+@jax.jit  # All candidates share one trace.
+def _as_float(rank: UInt32[Array, "rows width 1"]) -> Threshold:
+    sign = jnp.uint32(1 << 31)
+    return lax.bitcast_convert_type(jnp.where(rank >= sign, rank ^ sign, ~rank), jnp.float32)

@@ -1,7 +1,7 @@
 """What the device knows about each request, and one step's view of it."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -65,7 +65,7 @@ class Rows:
     store: Int[Array, "stored"] | None = None  # earlier outputs, each followed by NO_TOKEN
 
     def gather(self, per_slot: Array) -> Array:
-        return jnp.take(per_slot, self.slots, axis=0, mode="clip")
+        return _gather(per_slot, self.slots)
 
     @property
     def live(self) -> Bool[Array, "rows"]:
@@ -78,7 +78,7 @@ class Rows:
 
     @property
     def settings(self) -> Settings:
-        return jax.tree.map(self.gather, self.table.settings)
+        return _gather(self.table.settings, self.slots)
 
     def trust_in(self, source: DraftSource) -> Float[Array, "rows 1"]:
         return self.gather(self.table.trust)[:, source, None]
@@ -112,6 +112,11 @@ class Rows:
         """The index of the first of the ascending `widths` that no live row's length exceeds."""
         longest = jnp.where(self.live, lengths, 0).max()
         return (longest > jnp.array(widths[:-1], jnp.int32)).sum()
+
+
+@jax.jit  # A step reads the settings dozens of times. With jit, their gathers are traced only once.
+def _gather(per_slot: Any, slots: Int[Array, "rows"]) -> Any:
+    return jax.tree.map(lambda field: jnp.take(field, slots, axis=0, mode="clip"), per_slot)
 
 
 def scan_widths(limit: int) -> list[int]:

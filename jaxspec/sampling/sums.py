@@ -46,4 +46,4 @@ def sums_where(masks: Sequence[Array | bool], weights: Array | int) -> list[Int[
 
 def _sum_each(terms: list[Array]) -> list[Array]:
     """Sums each array along its last axis, in a single reduction."""
-    return lax.reduce(terms, [jnp.int32(0)] * len(terms), lambda a, b: list(map(jnp.add, a, b)), [terms[0].ndim - 1])
+    return lax.reduce(terms, [jnp.int32(0)] * len(terms), lambda a, b: list(map(lax.add, a, b)), [terms[0].ndim - 1])
