@@ -36,7 +36,6 @@ class DecoderLayer(nnx.Module):
         self.attention = Attention(weights, layer, config, kernels)
         self.mlp = MLP(weights, layer, config, kernels)
 
-    @functools.partial(jax.jit, static_argnames="width")  # so that it is traced and lowered once for all layers
     def __call__(
         self, x: Flat, pages: KVPages, segments: Segments, width: int, rotation: Rotation, write_indices: WriteIndices
     ) -> tuple[Flat, KVPages]:
@@ -51,3 +50,24 @@ class DecoderLayer(nnx.Module):
     def project_out_and_mlp(self, residual: Array, attended: Array) -> Array:
         """The rest of the layer, for a caller that has computed the attention itself."""
         return self.mlp(self.attention.project_out(residual, attended))
+
+
+def decoder_layer(weights: Weights, layer: str, config: DecoderConfig, kernels: Kernels) -> Callable:
+    """Acts like a call of `DecoderLayer`, but all equal layers are built, traced and lowered only once."""
+    own = {name.replace(layer, "layer", 1): array for name, array in weights.items() if name.startswith(f"{layer}.")}
+    return functools.partial(_run_layer, own, config, kernels)
+
+
+@functools.partial(jax.jit, static_argnames=("config", "kernels", "width"))
+def _run_layer(
+    weights: Weights,
+    config: DecoderConfig,
+    kernels: Kernels,
+    x: Flat,
+    pages: KVPages,
+    segments: Segments,
+    width: int,
+    rotation: Rotation,
+    write_indices: WriteIndices,
+) -> tuple[Flat, KVPages]:
+    return DecoderLayer(weights, "layer", config, kernels)(x, pages, segments, width, rotation, write_indices)

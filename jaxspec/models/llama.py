@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from jaxspec import checks
 from jaxspec.layers.attention import addresses
 from jaxspec.layers.config import DecoderConfig
-from jaxspec.layers.decoder import DecoderLayer, decoder_layer_weights
+from jaxspec.layers.decoder import decoder_layer, decoder_layer_weights
 from jaxspec.layers.linear import norm_weight
 from jaxspec.layers.vocabulary import embed, lm_logits, with_embedding_and_lm_head
 from jaxspec.models.base import ForwardPass, Model
@@ -91,7 +91,7 @@ class Llama(DecoderConfig):
             if (window := config.sliding_window) not in by_window:
                 by_window[window] = addresses(batch, pages, window, kernels)
             segments, write_indices = by_window[window]
-            layer = DecoderLayer(weights, f"layers.{index}", config, kernels)
+            layer = decoder_layer(weights, f"layers.{index}", config, kernels)
             x, pages = layer(x, pages, segments, batch.width, rotation, write_indices)
             updated.append(pages)
         return ForwardPass.from_states(batch, [*states, x], self.norm(weights, "norm"), taps, updated)

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from jaxspec import checks
 from jaxspec.layers.attention import write_indices_of
 from jaxspec.layers.config import DecoderConfig
-from jaxspec.layers.decoder import DecoderLayer, decoder_layer_weights
+from jaxspec.layers.decoder import decoder_layer, decoder_layer_weights
 from jaxspec.layers.delta_net import RecurrentLayer, recurrent_layer_weights
 from jaxspec.layers.vocabulary import lm_logits, with_embedding_and_lm_head
 from jaxspec.models.base import ForwardPass, Model
@@ -122,7 +122,7 @@ class Qwen35(DecoderConfig):
             states.append(x)
             name, config, record = f"layers.{index}", self.of_layer(index), None
             if index in self.attention_layers:
-                layer = DecoderLayer(weights, name, config, kernels)
+                layer = decoder_layer(weights, name, config, kernels)
                 x, cache = layer(x, cache, batch.segments, batch.width, rotation, write_indices)
             else:
                 recurrent = RecurrentLayer(weights, name, config, self.recurrent, kernels)
