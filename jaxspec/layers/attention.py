@@ -76,12 +76,6 @@ class Attention(nnx.Module):
         self.sinks = nnx.data(weights[f"{layer}.attention.sinks"]) if config.has_sinks else None
         self.values = values
 
-    def __call__(
-        self, x: Flat, pages: KVPages, segments: Segments, width: int, rotation: Rotation, write_indices: WriteIndices
-    ) -> tuple[Flat, KVPages]:
-        attended, pages = self.attend(x, pages, segments, width, rotation, write_indices)
-        return self.project_out(x, attended), pages
-
     def attend(
         self, x: Flat, pages: KVPages, segments: Segments, width: int, rotation: Rotation, write_indices: WriteIndices
     ) -> tuple[Float[Array, "tokens heads dim"], KVPages]:

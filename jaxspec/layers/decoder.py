@@ -10,7 +10,7 @@ from jaxtyping import Array
 from jaxspec.layers.attention import Attention, WriteIndices, attention_projections, qk_norm_weights
 from jaxspec.layers.config import DecoderConfig
 from jaxspec.layers.mlp import MLP, mlp_projections, real_rows
-from jaxspec.specs.token_batch import Flat
+from jaxspec.specs.token_batch import Flat, Wanted
 from jaxspec.specs.weights import Weights, WeightSpec
 from jaxspec_kernels import Kernels
 from jaxspec_kernels.attention import KVPages, Segments, apply_gate
@@ -36,12 +36,6 @@ class DecoderLayer(nnx.Module):
         self.attention = Attention(weights, layer, config, kernels)
         self.mlp = MLP(weights, layer, config, kernels)
 
-    def __call__(
-        self, x: Flat, pages: KVPages, segments: Segments, width: int, rotation: Rotation, write_indices: WriteIndices
-    ) -> tuple[Flat, KVPages]:
-        x, pages = self.attention(x, pages, segments, width, rotation, write_indices)
-        return self.mlp(x, real_rows(segments, width, len(x))), pages
-
     def attending(self, x: Array, rotation: Rotation, attend: Callable[[Array, Array, Array], Array]) -> Array:
         """The whole layer, with the caller's attention over its queries, keys and values."""
         q, k, v, gate = self.attention.heads(x, rotation)
@@ -53,7 +47,7 @@ class DecoderLayer(nnx.Module):
 
 
 def decoder_layer(weights: Weights, layer: str, config: DecoderConfig, kernels: Kernels) -> Callable:
-    """Acts like a call of `DecoderLayer`, but all equal layers are built, traced and lowered only once."""
+    """The layer with paged attention, as a function. All equal layers are built, traced and lowered only once."""
     own = {name.replace(layer, "layer", 1): array for name, array in weights.items() if name.startswith(f"{layer}.")}
     return functools.partial(_run_layer, own, config, kernels)
 
@@ -69,5 +63,10 @@ def _run_layer(
     width: int,
     rotation: Rotation,
     write_indices: WriteIndices,
+    wanted: Wanted | None = None,
 ) -> tuple[Flat, KVPages]:
-    return DecoderLayer(weights, "layer", config, kernels)(x, pages, segments, width, rotation, write_indices)
+    layer = DecoderLayer(weights, "layer", config, kernels)
+    attended, pages = layer.attention.attend(x, pages, segments, width, rotation, write_indices)
+    if wanted is not None and config.experts is None:  # Experts may have a loop, which a `cond` must not contain.
+        return wanted.map(layer.project_out_and_mlp, x, attended), pages
+    return layer.mlp(layer.attention.project_out(x, attended), real_rows(segments, width, len(x))), pages

@@ -92,7 +92,10 @@ class Llama(DecoderConfig):
                 by_window[window] = addresses(batch, pages, window, kernels)
             segments, write_indices = by_window[window]
             layer = decoder_layer(weights, f"layers.{index}", config, kernels)
-            x, pages = layer(x, pages, segments, batch.width, rotation, write_indices)
+            is_last = index == self.num_layers - 1 and self.num_layers not in taps
+            x, pages = layer(
+                x, pages, segments, batch.width, rotation, write_indices, batch.wanted if is_last else None
+            )
             updated.append(pages)
         return ForwardPass.from_states(batch, [*states, x], self.norm(weights, "norm"), taps, updated)
 

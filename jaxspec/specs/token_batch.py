@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec_kernels import Kernels
@@ -20,6 +21,21 @@ Flat = Float[Array, "tokens hidden"]  # the result of `TokenBatch.flatten`
 class ImageTokens(NamedTuple):
     is_image: Bool[Array, "segments width"]
     embeddings: Hidden  # where `is_image` is true, they replace the tokens' own
+
+
+class Wanted(NamedTuple):
+    """The tokens whose final states will be read. A model may leave those of the others unfinished."""
+
+    tokens: Int[Array, "rows"]  # among the flattened ones
+    is_all: Bool[Array, ""]  # if set, every token's is read
+
+    def map(self, function: Callable[..., Flat], x: Flat, *others: Array) -> Flat:
+        """`function(x, *others)` for the wanted tokens, and `x` for the rest. It must treat each token alone."""
+
+        def only_wanted() -> Flat:
+            return x.at[self.tokens].set(function(*(each[self.tokens] for each in (x, *others))))
+
+        return lax.cond(self.is_all, lambda: function(x, *others), only_wanted)
 
 
 @dataclass(frozen=True)
@@ -41,6 +57,7 @@ class TokenBatch:
     budget: int | None = None
     # The page table of the sliding layers, if they have a pool of their own.
     window_table: Int[Array, "slots max_pages"] | None = None
+    wanted: Wanted | None = None  # None is all
 
     @property
     def width(self) -> int:

@@ -3,6 +3,7 @@
 In a *mixed* step, the first rows are decoding. Each feeds its last token, and gets the next one in the same way.
 """
 
+import functools
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,13 +15,14 @@ from jaxtyping import Array, Bool, Int
 from jaxspec.drafters.base import RowsWithCaches
 from jaxspec.sampling import logprobs
 from jaxspec.sampling.verifiers import Drafts, Verifier
-from jaxspec.specs.token_batch import Features, Hidden, ImageTokens, TokenBatch
+from jaxspec.specs.token_batch import Features, Hidden, ImageTokens, TokenBatch, Wanted
 from jaxspec.step.images import ImagePlan
 from jaxspec.step.state import Emitted, EngineWeights, Plan, State, StepConfig
 from jaxspec.step.verify import verify_and_advance
 from jaxspec_kernels.attention import Segments, Singles
 
 SCORED_SEGMENTS = 16  # prompt logprobs hold the logits of at most this many segments at a time
+MIN_SKIPPING_TOKENS = 1024
 
 
 class PrefillPlan(NamedTuple):
@@ -31,6 +33,7 @@ class PrefillPlan(NamedTuple):
     starts: Int[Array, "segments"]
     counts: Int[Array, "segments"]
     final_tokens: Int[Array, "rows"]  # the index of each prompt's last token among all tokens of the pass, or -1
+    scores_prompts: Bool[Array, ""]  # whether `score_prompts` will follow
     images: ImagePlan | None = None
     is_decoding: Bool[Array, "rows"] | None = None  # only in a mixed step
 
@@ -47,7 +50,10 @@ def prefill(
 ) -> tuple[State, Emitted, Hidden, Features]:
     target, (rows, segments) = config.target, chunks.rows_and_segments(config, state)
     tokens = state.slots.tokens.at[segments.owners(width), segments.positions(width)].get(mode="clip")
-    batch = TokenBatch(tokens, segments, window_table=rows.window_table)
+    # A large pass skips work for tokens that get no logits. A `cond` must not contain a sum across devices.
+    skips = tokens.size >= MIN_SKIPPING_TOKENS and config.mesh is None
+    wanted = Wanted(chunks.final_tokens, chunks.scores_prompts) if skips else None
+    batch = TokenBatch(tokens, segments, window_table=rows.window_table, wanted=wanted)
     if chunks.images is not None and state.staged_images is not None:
         images = ImageTokens(chunks.images.is_image, batch.unflatten(state.staged_images))
         batch = replace(batch, images=images, rope_shifts=chunks.images.rope_shifts)
@@ -56,7 +62,9 @@ def prefill(
     # Rows whose prompt continues in a later pass become padding, so that they get no token.
     ending = replace(rows, slots=jnp.where(chunks.final_tokens >= 0, rows.slots, len(rows.table.lengths)))
     final_states = hidden.reshape(-1, 1, hidden.shape[-1])[chunks.final_tokens]
-    logits = target.logits(weights.target, final_states, config.kernels)
+    to_logits = functools.partial(target.logits, weights.target, final_states, config.kernels)
+    no_logits = functools.partial(jnp.zeros, (len(final_states), 1, target.vocab_size), jnp.float32)
+    logits = lax.cond((chunks.final_tokens >= 0).any(), to_logits, no_logits) if skips else to_logits()
     no_drafts = Drafts(jnp.zeros((len(logits), 0), jnp.int32))
     verifier = Verifier(scores_processed=config.verifier.scores_processed)
     state, emitted = verify_and_advance(verifier, state, ending, logits, no_drafts)

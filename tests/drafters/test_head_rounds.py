@@ -80,7 +80,8 @@ def prefilled_state(config, weights, plan):
     for start in range(0, PROMPT_LENGTHS.max(), CHUNK):
         counts = np.clip(PROMPT_LENGTHS - start, 0, CHUNK)
         finals = np.where((counts > 0) & (start + counts == PROMPT_LENGTHS), plan.slots * CHUNK + counts - 1, -1)
-        state = prefill_chunk(config, weights, state, PrefillPlan(plan, plan.slots, np.full(4, start), counts, finals))
+        chunks = PrefillPlan(plan, plan.slots, np.full(4, start), counts, finals, np.array(False))
+        state = prefill_chunk(config, weights, state, chunks)
     return state
 
 

@@ -5,8 +5,11 @@ import random
 from dataclasses import asdict
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import lax
 
 from jaxspec import LLM, SamplingParams
 from jaxspec.bench.models import folder_of, loop_of
@@ -138,6 +141,23 @@ def test_an_engine_with_a_drafter_does_not_mix(mixing, configs):
     assert not loop_of(mixing(configs["ngram"])[0]).limits.mixed_segments
 
 
+def mixed_steps_return_before_their_work_ends(llm, prompts):
+    """Each is queued behind a long computation. The first rounds may wait for the graphs that compiling discarded."""
+    loop, square = loop_of(llm), jnp.ones((8192, 8192), jnp.bfloat16)
+    long_work = jax.jit(lambda x: lax.fori_loop(0, 300, lambda _, y: jnp.tanh(y @ x), x))
+    for _ in range(3):
+        llm.reset_prefix_cache()
+        requests = [Request(list(prompt), SamplingParams(), 1024, streams=True) for prompt in prompts[:8]]
+        loop.add(requests, lambda update: None)
+        ahead = long_work(square)
+        for _ in range(3):
+            loop._launch(batch := loop.scheduler.schedule())
+        is_early = not ahead.is_ready()
+        loop.abort(requests)
+        loop.finish_pending_steps()
+    return is_early and bool(batch.decoding)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("is_invariant", [True, False])
 def test_mixed_steps_with_the_kernels(tmp_path, is_invariant):
@@ -152,6 +172,8 @@ def test_mixed_steps_with_the_kernels(tmp_path, is_invariant):
     params = [SamplingParams(seed=seed, max_tokens=draw(20, 60), **options) for seed in range(64)]
     outputs = [output.outputs[0] for output in llm.generate(prompts, params)]
     assert mixed_steps() > 10
+
+    assert mixed_steps_return_before_their_work_ends(llm, prompts)
 
     texts = [prompt + output.token_ids for prompt, output in zip(prompts, outputs, strict=True)]
     scored = llm.generate(texts, SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False))

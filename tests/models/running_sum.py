@@ -4,7 +4,7 @@ After the usual layers, each token's state gains a decaying sum of the states of
 undo that sum, so only `commit` keeps rejected drafts out of it.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 from jax import lax
@@ -62,7 +62,7 @@ class RunningSumModel(llama.Llama):
         return (*super().caches(), RunningSum(self.hidden_size))
 
     def forward(self, weights, caches, batch, kernels, taps=()):
-        result = super().forward(weights, caches[:-1], batch, kernels, taps)
+        result = super().forward(weights, caches[:-1], replace(batch, wanted=None), kernels, taps)
         updated, seen = add_tokens(caches[-1], result.hidden, batch, batch.segments.counts)
         sums, records = (caches[-1], result.hidden) if batch.has_drafts else (updated, None)
         return result._replace(

@@ -31,6 +31,7 @@ from jaxspec.sampling import sampler
 from jaxspec.sampling.verifiers import RejectionVerifier, Verifier
 from jaxspec.specs.weights import shapes_of
 from jaxspec.step.decode import decode
+from jaxspec.step.prefill import MIN_SKIPPING_TOKENS
 from jaxspec.step.state import EngineWeights, StepConfig
 from tests.models.running_sum import RunningSumModel
 from tests.tiny import FAMILY
@@ -111,6 +112,12 @@ def test_no_program_syncs(name, kernels):
     runner = make_runner(method, verifier, kernels)
     text = check_no_sync(runner.programs.trace(shape), runner.state)
     assert ("mosaic_gpu" in text) == (kernels == "pallas")
+
+
+@pytest.mark.parametrize("kernels", ["xla", "pallas"])
+def test_a_large_prefill_does_not_sync(kernels):
+    runner = make_runner(None, Verifier(), kernels)
+    check_no_sync(runner.programs.trace(Shape("prefill", MIN_SKIPPING_TOKENS // 16, 4)), runner.state)
 
 
 @pytest.mark.parametrize("kernels", ["xla", "pallas"])

@@ -80,7 +80,8 @@ def prefill_plan(
         own[0], own[1], own[2] = chunk.lease.slot, starts, np.minimum(size, chunk.end - starts)
         used += len(starts)
     images = _image_plan(chunks, limits, segments) if limits.max_image_tokens else None
-    return PrefillPlan(plan, layout[0], layout[1], layout[2], final_tokens, images, is_decoding)
+    scores_prompts: Any = np.array(any(chunk.lease.request.lacks_prompt_logprobs for chunk in chunks))
+    return PrefillPlan(plan, layout[0], layout[1], layout[2], final_tokens, scores_prompts, images, is_decoding)
 
 
 def image_spans(chunks: list[Chunk], limits: Limits) -> Iterator[tuple[PlacedImage, tuple[int, int, int]]]:

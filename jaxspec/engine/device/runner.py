@@ -187,7 +187,7 @@ class Runner:
         output, hidden, features = self.run_step(shape, PackedArrays.pack(plan))
         for entry in batch.saves:
             self._copy_snapshot(SAVE_SNAPSHOT, PackedArrays.pack(plans.snapshot_copy(entry)))
-        if any(chunk.lease.request.lacks_prompt_logprobs for chunk in batch.chunks):
+        if plan.scores_prompts:
             program = self.programs[Shape("score_prompts", *size)]
             output = output._replace(prompt_logprobs=program(self.weights, self.state, PackedArrays.pack(plan), hidden))
 
