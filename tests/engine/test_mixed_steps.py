@@ -2,7 +2,8 @@
 
 import json
 import random
-from dataclasses import asdict
+from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -13,13 +14,16 @@ from jax import lax
 
 from jaxspec import LLM, SamplingParams
 from jaxspec.bench.models import folder_of, loop_of
+from jaxspec.drafters.needs import DrafterNeeds
 from jaxspec.engine import build
 from jaxspec.engine.request import Request
-from jaxspec.engine.scheduling.batches import Chunk, Lease
+from jaxspec.engine.scheduling.batches import Chunk, Decode, Lease
 from jaxspec.engine.scheduling.limits import Limits
-from jaxspec.engine.scheduling.turns import next_turn
+from jaxspec.engine.scheduling.scheduler import Scheduler
+from jaxspec.engine.scheduling.turns import MAX_HELD_STEPS, next_turn
 from jaxspec.specs.caches import PagedKV
 from tests.engine.harness import Job, Recorder, generate, is_idle, mixed_jobs, text, tighten, tokens_of
+from tests.engine.simulation import Row, deliver
 from tests.engine.test_stand_ins import compiler_held
 from tests.families.fixtures import MODELS, OPTIONS, every_family, job
 from tests.models.test_logits import FIXTURES
@@ -45,13 +49,13 @@ def count_mixed_steps(llm):
     return lambda: sum(bool(getattr(batch, "decoding", ())) for batch, _ in recorder.steps)
 
 
-def turn(prompts, rows, waiting=0, free=0, streams=False, follows_prefill=False, may_mix=True, **fields):
+def turn(prompts, rows, waiting=0, free=0, held=0, streams=False, follows_prefill=False, may_mix=True, **fields):
     def lease(length, **fields):
         return Lease(Request([1] * length, SamplingParams(), 8192, **fields), 0, length, 0, False)
 
     chunks, ready = [Chunk(lease(n, **fields), 0, n) for n in prompts], [lease(1, streams=streams)] * rows
     options = {"num_waiting": waiting, "num_free_slots": free, "follows_prefill": follows_prefill}
-    return next_turn(chunks, ready, GPU_LIMITS, **options, may_mix=lambda: may_mix)
+    return next_turn(chunks, ready, GPU_LIMITS, **options, steps_since_admission=held, may_mix=lambda: may_mix)
 
 
 @pytest.mark.parametrize(
@@ -64,6 +68,7 @@ def turn(prompts, rows, waiting=0, free=0, streams=False, follows_prefill=False,
         ("decode", {"prompts": [900, 900], "rows": 254, "waiting": 9, "may_mix": False}),
         ("prefill", {"prompts": [900, 900, 900], "rows": 253, "waiting": 9, "may_mix": False}),
         ("prefill", {"prompts": [8] * 16, "rows": 240, "waiting": 9}),  # Too many slots would stay idle.
+        ("prefill", {"prompts": [400], "rows": 255, "waiting": 9, "held": MAX_HELD_STEPS}),
         ("prefill", {"prompts": [400], "rows": 255}),  # No request is left to fill the pass.
         ("prefill", {"prompts": [400], "rows": 10, "waiting": 9, "free": 245}),  # The others wait for pages.
         ("prefill", {"prompts": [100], "rows": 1, "free": 254, "streams": True}),
@@ -80,8 +85,28 @@ def test_the_kind_of_the_next_step(expected, state):
     ("slots", "tokens", "expected"), [(8, 2048, 1024), (256, 2048, 1024), (512, 8192, 2048), (256, 256, 0)]
 )
 def test_the_size_of_a_mixed_step(slots, tokens, expected):
-    limits = Limits(**asdict(GPU_LIMITS) | {"num_slots": slots, "max_prefill_tokens": tokens})
+    limits = replace(GPU_LIMITS, num_slots=slots, max_prefill_tokens=tokens)
     assert 16 * limits.mixed_segments == expected
+
+
+@pytest.mark.parametrize(("slots", "prompt_length"), [(32, 300), (64, 200), (256, 100)])
+def test_a_held_prompt_does_not_wait_for_the_end_of_equally_long_answers(slots, prompt_length):
+    """If it did, twice as many requests as slots would take the time of three answers."""
+    limits, max_tokens = replace(GPU_LIMITS, num_slots=slots), 200
+    scheduler = Scheduler(limits, DrafterNeeds(), lambda rows, *_: (0, rows), caches_prefixes=False)
+    params, steps = SamplingParams(), Counter()
+    scheduler.waiting += [Request([1] * prompt_length, params, prompt_length + max_tokens) for _ in range(2 * slots)]
+
+    def row(lease):
+        return Row([1], "length" if len(lease.request.tokens) + 1 == lease.request.max_length else None)
+
+    while batch := scheduler.schedule():
+        steps[type(batch)] += 1
+        leases, chunks = (batch.leases, []) if isinstance(batch, Decode) else (batch.decoding, batch.chunks)
+        rows = [*map(row, leases), *(row(chunk.lease) if chunk.ends_prompt else Row([]) for chunk in chunks)]
+        deliver(scheduler, batch, rows)
+    assert not scheduler.waiting and not scheduler.running
+    assert steps[Decode] <= 2 * (max_tokens + MAX_HELD_STEPS)
 
 
 def test_the_text_is_that_of_each_request_alone(mixing, alone):

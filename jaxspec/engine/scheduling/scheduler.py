@@ -49,6 +49,7 @@ class Scheduler:
         self._unsent_leases: list[Lease] = []
         self._unsent_restores: list[SnapshotEntry] = []
         self._last_was_prefill = False
+        self._steps_since_admission = 0
 
     def schedule(self) -> Prefill | Decode | None:
         """The next step, or None if there is nothing to do until a result arrives."""
@@ -60,10 +61,12 @@ class Scheduler:
             self.limits,
             num_waiting=len(self.waiting),
             num_free_slots=len(self.free_slots),
+            steps_since_admission=self._steps_since_admission,
             follows_prefill=self._last_was_prefill,
             may_mix=self.may_mix,
         )
         self._last_was_prefill = False
+        self._steps_since_admission += 1
         decode = None if turn == "prefill" else self._schedule_decode()
         if decode and turn == "decode":
             return self._with_new_pages(decode)
@@ -132,6 +135,7 @@ class Scheduler:
         tokens = sum(chunk.end - chunk.start for chunk in self._unfinished_prompts())
         while tokens < self.limits.max_prefill_tokens and (lease := self._admit_next()):
             self._unsent_leases.append(lease)
+            self._steps_since_admission = 0
             tokens += self._next_chunk(lease).end - lease.prefilled
 
     def _unfinished_prompts(self) -> list[Chunk]:

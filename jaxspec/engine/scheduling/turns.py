@@ -11,6 +11,11 @@ from jaxspec.engine.scheduling.limits import Limits
 
 Turn = Literal["prefill", "decode", "mixed"]
 
+# A pass that is not full is *held* for more prompts, until one slot in this many is idle.
+SLOTS_PER_HELD_PROMPT = 16
+# It is also sent once this many steps have admitted nothing. Answers of equal length free no slot until they all end.
+MAX_HELD_STEPS = 16
+
 
 def next_turn(
     chunks: list[Chunk],
@@ -19,6 +24,7 @@ def next_turn(
     *,
     num_waiting: int,
     num_free_slots: int,
+    steps_since_admission: int,
     follows_prefill: bool,
     may_mix: Callable[[], bool],
 ) -> Turn:
@@ -33,7 +39,8 @@ def next_turn(
 
     room = limits.prompt_segments_beside(len(ready)) if mixes else limits.segment_buckets[-1]
     padding = room - sum(limits.segments_for(chunk.end - chunk.start) for chunk in chunks)
-    if padding > 0 and num_waiting and not num_free_slots and len(chunks) < limits.num_slots // 16:
+    may_hold = len(chunks) < limits.num_slots // SLOTS_PER_HELD_PROMPT and steps_since_admission < MAX_HELD_STEPS
+    if padding > 0 and num_waiting and not num_free_slots and may_hold:
         return "decode"  # The next free slots will fill the pass.
     if mixes and padding <= MAX_PADDING_SEGMENTS:
         return "mixed"
