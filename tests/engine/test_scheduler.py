@@ -146,13 +146,41 @@ class Machine(RuleBasedStateMachine):
             assert self.scheduler.windows.promised == 0
 
 
-@pytest.mark.parametrize(
+class BusyMachine(Machine):
+    """Counts what happens to the leases that have been admitted, but not yet sent to the device."""
+
+    def __init__(self, seen, *arguments):
+        super().__init__(*arguments)
+        self.seen = seen
+
+    @property
+    def held(self):
+        return [lease for lease in self.scheduler._unsent_leases if lease.active]
+
+    def launch(self):
+        held = self.held
+        super().launch()
+        self.seen["held"] += bool(self.held)
+        self.seen["preempted"] += any(not lease.active for lease in held)
+        self.seen["mixed"] += any(getattr(batch, "decoding", ()) for batch, _ in self.in_flight)
+
+    def abort_held(self):
+        for lease in self.held[:1]:
+            self.seen["aborted"] += 1
+            lease.request.finish("abort")
+            self.scheduler.release(lease.request)
+
+
+every_engine = pytest.mark.parametrize(
     ("needs", "window", "mixes"),
     [
         *((name, 0, False) for name in NEEDS),
         *[("no cache", 3, False), ("eagle head", 6, False), ("no cache", 0, True), ("no cache", 3, True)],
     ],
 )
+
+
+@every_engine
 def test_any_order_of_events_keeps_bounds_pages_and_outputs_right(needs, window, mixes, monkeypatch):
     monkeypatch.setattr("jaxspec.engine.scheduling.snapshots.UNREPEATED_TOKENS", 1)  # These prompts are short.
     seeded = settings(
@@ -164,3 +192,22 @@ def test_any_order_of_events_keeps_bounds_pages_and_outputs_right(needs, window,
         suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(lambda: Machine(NEEDS[needs], window, mixes), settings=seeded)
+
+
+@every_engine
+def test_held_requests_survive_aborts_and_preemptions(needs, window, mixes, monkeypatch):
+    """Hypothesis rarely keeps every slot busy while more requests wait, and only then is a pass held."""
+    monkeypatch.setattr("jaxspec.engine.scheduling.snapshots.UNREPEATED_TOKENS", 1)
+    monkeypatch.setattr("jaxspec.engine.scheduling.turns.SLOTS_PER_HELD_PROMPT", 1)
+    seen = Counter()
+    for seed in range(2, 122, 3):  # With these, there is room for three windows.
+        machine, draw = BusyMachine(seen, NEEDS[needs], window, mixes), random.Random(seed).choice
+        machine.start(3, 64, draw([1, 2, 4]), draw([0, 3, 8, 40]), draw([True, False]), draw([0, 1, 3]), None, seed)
+        for _ in range(12):
+            lengths = draw(range(12)), [draw([1, 2]) for _ in range(draw(range(4)))], draw([2, 8, MAX_LEN])
+            machine.arrive(draw(range(8)), *lengths, False, draw([1, 2]), draw([True, False]), draw([True, False]))
+            machine.run([draw([0, 1, 3]) for _ in range(4)], ahead=draw([1, 3]))
+            if draw(range(4)) == 0:
+                machine.abort_held()
+        machine.teardown()
+    assert min(seen["held"], seen["aborted"], seen["preempted"]) > 0 and bool(seen["mixed"]) == mixes
