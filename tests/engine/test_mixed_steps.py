@@ -127,6 +127,30 @@ def test_logprobs_and_grammars_are_those_of_separate_steps(mixing, make_llm):
     assert mixed_steps() > 3
 
 
+@pytest.mark.parametrize("resets", [False, True])
+def test_a_held_request_brings_the_first_grammar(make_llm, monkeypatch, resets):
+    """Steps with grammars then run before the device has received any."""
+    prompts = [list(text(3, seed)) for seed in range(7)]
+    params = [SamplingParams(seed=seed, max_tokens=4 + 5 * seed, ignore_eos=True) for seed in range(4)]
+    params += [SamplingParams(seed=seed, structured_outputs={"regex": r"(ab|c){3,6}"}) for seed in range(3)]
+    expected = tokens_of(make_llm().generate(prompts, params))
+    monkeypatch.setattr("jaxspec.engine.scheduling.turns.SLOTS_PER_HELD_PROMPT", 1)
+    llm, held = make_llm(), []
+    loop, step = loop_of(llm), loop_of(llm).step
+
+    def step_and_look():
+        step()
+        if not held and loop.scheduler._unsent_leases:
+            held.extend(loop.scheduler._unsent_leases)
+            if resets:
+                loop.finish_pending_steps()
+                loop.forget_cache()
+
+    loop.step = step_and_look
+    assert tokens_of(llm.generate(prompts, params)) == expected
+    assert held[0].request.grammar is not None and is_idle(llm)
+
+
 def test_a_stream_never_waits_for_the_mixed_program(mixing, alone):
     (llm, mixed_steps), streaming, arriving = mixing(), Job(text(3), 40, seed=1), Job(text(30, seed=2), 2)
 
