@@ -64,15 +64,16 @@ def prefill_plan(
     chunks: list[Chunk], limits: Limits, segments: int, table_width: int, decoding: Sequence[Lease] | None = None
 ) -> PrefillPlan:
     """With `decoding`, even if it is empty, the plan is a mixed step's."""
-    rows, first_row = min(segments, limits.num_slots) if decoding is None else limits.num_slots, len(decoding or ())
-    plan = decode_plan([*(decoding or ()), *(chunk.lease for chunk in chunks)], limits, rows, table_width)
+    is_mixed, decoding = decoding is not None, decoding or ()
+    rows = limits.num_slots if is_mixed else min(segments, limits.num_slots)
+    plan = decode_plan([*decoding, *(chunk.lease for chunk in chunks)], limits, rows, table_width)
     layout: Any = np.zeros((3, segments), np.int32)
     layout[0] = limits.num_slots
     final_tokens: Any = np.full(rows, -1, np.int32)
-    final_tokens[:first_row] = np.arange(first_row)
-    is_decoding: Any = None if decoding is None else np.arange(rows) < first_row
-    size, used = limits.segment_width, limits.segments_for(first_row)
-    for row, chunk in enumerate(chunks, first_row):
+    final_tokens[: len(decoding)] = np.arange(len(decoding))
+    is_decoding: Any = np.arange(rows) < len(decoding) if is_mixed else None
+    size, used = limits.segment_width, limits.segments_for(len(decoding))
+    for row, chunk in enumerate(chunks, len(decoding)):
         if chunk.ends_prompt:
             final_tokens[row] = used * size + chunk.end - chunk.start - 1
         starts = np.arange(chunk.start, chunk.end, size)

@@ -70,11 +70,13 @@ class Scheduler:
         decode = None if turn == "prefill" else self._schedule_decode()
         if decode and turn == "decode":
             return self._with_new_pages(decode)
+        # If no row could decode, the prompts run alone, even on a decoding turn.
         if prefill := self._schedule_prefill(decode.leases if decode else []):
             self._last_was_prefill = not decode
             return self._with_new_pages(prefill)
-        if decode:  # It has preempted the prompts.
+        if decode:  # Its rows have preempted all the prompts that it was to be mixed with.
             return self._with_new_pages(decode)
+        # The rows may have preempted themselves. With no step in flight, no result would prompt another attempt.
         is_idle = not any(lease.least_pending for lease in self.running.values())
         return self.schedule() if is_idle and self.num_preemptions > preemptions else None
 
@@ -148,7 +150,8 @@ class Scheduler:
             chunks = next(pack(chunks, self.limits, self.limits.prompt_segments_beside(len(decoding))))
         else:
             chunks = next(pack(chunks, self.limits))
-            chunks = next(pack(chunks, self.limits, segments)) if (segments := self.choose_segments(chunks)) else chunks
+            if segments := self.choose_segments(chunks):
+                chunks = next(pack(chunks, self.limits, segments))
         for chunk in chunks:
             chunk.lease.prefilled = chunk.end
             chunk.lease.least_pending += chunk.ends_prompt
@@ -160,8 +163,8 @@ class Scheduler:
         ]
         admitted, restores = [lease for lease in self._unsent_leases if lease.active], self._unsent_restores
         self._unsent_leases, self._unsent_restores = [], []
-        grammars = self.grammars.take_unsent(), self.grammars.in_use
-        return Prefill(admitted, chunks, *grammars, restores, saves, decoding=decoding)
+        new_grammars = self.grammars.take_unsent()
+        return Prefill(admitted, chunks, new_grammars, self.grammars.in_use, restores, saves, decoding=decoding)
 
     def _next_chunk(self, lease: Lease) -> Chunk:
         """The rest of the prompt, or the part of it before the next snapshot."""

@@ -32,7 +32,7 @@ def next_turn(
     if not chunks or not ready:
         return "prefill" if chunks else "decode"
     has_streams = any(lease.request.streams for lease in ready)
-    # Otherwise the last request to be admitted decides when the batch ends, and full prefills get to it soonest.
+    # If all waiting requests have a slot, the last of them decides when the batch ends. Full prefills reach it soonest.
     frees_slots_sooner = num_waiting > num_free_slots and 2 * len(ready) >= limits.num_slots
     scores_prompts = any(chunk.lease.request.lacks_prompt_logprobs for chunk in chunks)
     mixes = limits.mixed_segments > 0 and (has_streams or frees_slots_sooner) and not scores_prompts and may_mix()
