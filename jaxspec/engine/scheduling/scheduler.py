@@ -49,6 +49,7 @@ class Scheduler:
         self._unsent_leases: list[Lease] = []
         self._unsent_restores: list[SnapshotEntry] = []
         self._last_was_prefill = False
+        self._steps_since_admission = 0
 
     def schedule(self) -> Prefill | Decode | None:
         """The next step, or None if there is nothing to do until a result arrives."""
@@ -60,18 +61,22 @@ class Scheduler:
             self.limits,
             num_waiting=len(self.waiting),
             num_free_slots=len(self.free_slots),
+            steps_since_admission=self._steps_since_admission,
             follows_prefill=self._last_was_prefill,
             may_mix=self.may_mix,
         )
         self._last_was_prefill = False
+        self._steps_since_admission += 1
         decode = None if turn == "prefill" else self._schedule_decode()
         if decode and turn == "decode":
             return self._with_new_pages(decode)
+        # If no row could decode, the prompts run alone, even on a decoding turn.
         if prefill := self._schedule_prefill(decode.leases if decode else []):
             self._last_was_prefill = not decode
             return self._with_new_pages(prefill)
-        if decode:  # It has preempted the prompts.
+        if decode:  # Its rows have preempted all the prompts that it was to be mixed with.
             return self._with_new_pages(decode)
+        # The rows may have preempted themselves. With no step in flight, no result would prompt another attempt.
         is_idle = not any(lease.least_pending for lease in self.running.values())
         return self.schedule() if is_idle and self.num_preemptions > preemptions else None
 
@@ -132,6 +137,7 @@ class Scheduler:
         tokens = sum(chunk.end - chunk.start for chunk in self._unfinished_prompts())
         while tokens < self.limits.max_prefill_tokens and (lease := self._admit_next()):
             self._unsent_leases.append(lease)
+            self._steps_since_admission = 0
             tokens += self._next_chunk(lease).end - lease.prefilled
 
     def _unfinished_prompts(self) -> list[Chunk]:
@@ -144,7 +150,8 @@ class Scheduler:
             chunks = next(pack(chunks, self.limits, self.limits.prompt_segments_beside(len(decoding))))
         else:
             chunks = next(pack(chunks, self.limits))
-            chunks = next(pack(chunks, self.limits, segments)) if (segments := self.choose_segments(chunks)) else chunks
+            if segments := self.choose_segments(chunks):
+                chunks = next(pack(chunks, self.limits, segments))
         for chunk in chunks:
             chunk.lease.prefilled = chunk.end
             chunk.lease.least_pending += chunk.ends_prompt
@@ -156,8 +163,8 @@ class Scheduler:
         ]
         admitted, restores = [lease for lease in self._unsent_leases if lease.active], self._unsent_restores
         self._unsent_leases, self._unsent_restores = [], []
-        grammars = self.grammars.take_unsent(), self.grammars.in_use
-        return Prefill(admitted, chunks, *grammars, restores, saves, decoding=decoding)
+        new_grammars = self.grammars.take_unsent()
+        return Prefill(admitted, chunks, new_grammars, self.grammars.in_use, restores, saves, decoding=decoding)
 
     def _next_chunk(self, lease: Lease) -> Chunk:
         """The rest of the prompt, or the part of it before the next snapshot."""

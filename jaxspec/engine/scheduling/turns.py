@@ -11,6 +11,11 @@ from jaxspec.engine.scheduling.limits import Limits
 
 Turn = Literal["prefill", "decode", "mixed"]
 
+# A pass that is not full is *held* for more prompts, until one slot in this many is idle.
+SLOTS_PER_HELD_PROMPT = 16
+# It is also sent once this many steps have admitted nothing. Answers of equal length free no slot until they all end.
+MAX_HELD_STEPS = 16
+
 
 def next_turn(
     chunks: list[Chunk],
@@ -19,6 +24,7 @@ def next_turn(
     *,
     num_waiting: int,
     num_free_slots: int,
+    steps_since_admission: int,
     follows_prefill: bool,
     may_mix: Callable[[], bool],
 ) -> Turn:
@@ -26,14 +32,15 @@ def next_turn(
     if not chunks or not ready:
         return "prefill" if chunks else "decode"
     has_streams = any(lease.request.streams for lease in ready)
-    # Otherwise the last request to be admitted decides when the batch ends, and full prefills get to it soonest.
+    # If all waiting requests have a slot, the last of them decides when the batch ends. Full prefills reach it soonest.
     frees_slots_sooner = num_waiting > num_free_slots and 2 * len(ready) >= limits.num_slots
     scores_prompts = any(chunk.lease.request.lacks_prompt_logprobs for chunk in chunks)
     mixes = limits.mixed_segments > 0 and (has_streams or frees_slots_sooner) and not scores_prompts and may_mix()
 
     room = limits.prompt_segments_beside(len(ready)) if mixes else limits.segment_buckets[-1]
     padding = room - sum(limits.segments_for(chunk.end - chunk.start) for chunk in chunks)
-    if padding > 0 and num_waiting and not num_free_slots and len(chunks) < limits.num_slots // 16:
+    may_hold = len(chunks) < limits.num_slots // SLOTS_PER_HELD_PROMPT and steps_since_admission < MAX_HELD_STEPS
+    if padding > 0 and num_waiting and not num_free_slots and may_hold:
         return "decode"  # The next free slots will fill the pass.
     if mixes and padding <= MAX_PADDING_SEGMENTS:
         return "mixed"
