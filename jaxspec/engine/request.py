@@ -95,7 +95,6 @@ class Request:
     takes_turns: bool = False  # Whether its stream may skip steps while many others run. See `Pacer`.
 
     prompt_length: int = field(init=False)
-    finished: bool = False  # Each step reads it several times, which a property would slow down.
     finish_reason: FinishReason | None = None
     stop_reason: int | str | None = None
     logprobs: list[Scores] = field(default_factory=list)  # Since the last update.
@@ -113,6 +112,10 @@ class Request:
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
+
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason is not None
 
     @property
     def lacks_prompt_logprobs(self) -> bool:
@@ -147,7 +150,7 @@ class Request:
         return ends_on_stop_id and not self.params.include_stop_str_in_output
 
     def finish(self, reason: FinishReason, detail: int | str | None = None) -> None:
-        self.finished, self.finish_reason, self.stop_reason = True, reason, detail
+        self.finish_reason, self.stop_reason = reason, detail
         if self.detokenizer is not None:
             self.detokenizer.finish()
 

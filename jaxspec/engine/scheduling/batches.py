@@ -41,8 +41,7 @@ class Lease:
 
     @property
     def length_bound(self) -> int:
-        bound, limit = len(self.request.tokens) + self.most_pending, self.request.max_length
-        return bound if bound < limit else limit  # A call of `min` would take longer than all the rest.
+        return min(len(self.request.tokens) + self.most_pending, self.request.max_length)
 
     @property
     def room(self) -> int:

@@ -53,8 +53,7 @@ class Scheduler:
 
     def schedule(self) -> Prefill | Decode | None:
         """The next step, or None if there is nothing to do until a result arrives."""
-        self._admit()
-        chunks, preemptions = self._unfinished_prompts(), self.num_preemptions
+        chunks, preemptions = self._admit(), self.num_preemptions
         turn = next_turn(
             chunks,
             self._ready() if chunks else [],
@@ -132,13 +131,19 @@ class Scheduler:
         self.release(request)
         self.waiting.appendleft(request)
 
-    def _admit(self) -> None:
-        """Admits requests until their prompts fill a pass. The device learns of them with the next prefill."""
-        tokens = sum(chunk.end - chunk.start for chunk in self._unfinished_prompts())
+    def _admit(self) -> list[Chunk]:
+        """Admits requests until the unfinished prompts fill a pass, and returns those.
+
+        The device learns of the new requests with the next prefill.
+        """
+        chunks = self._unfinished_prompts()
+        tokens = sum(chunk.end - chunk.start for chunk in chunks)
         while tokens < self.limits.max_prefill_tokens and (lease := self._admit_next()):
             self._unsent_leases.append(lease)
             self._steps_since_admission = 0
-            tokens += self._next_chunk(lease).end - lease.prefilled
+            chunks.append(self._next_chunk(lease))
+            tokens += chunks[-1].end - chunks[-1].start
+        return chunks
 
     def _unfinished_prompts(self) -> list[Chunk]:
         return [self._next_chunk(lease) for lease in self.running.values() if lease.prefilled < lease.prefill_end]
@@ -227,12 +232,12 @@ class Scheduler:
         rows = list(zip(ready, bounds, strict=True))
         if num_rows < len(rows):  # The rows take turns.
             rows.sort(key=lambda row: (row[0].least_pending, row[0].request.last_token_at))
-        leases, ends = [], []
+        leases, context = [], 0
         for lease, bound in rows[:num_rows]:
             positions = min(bound + depth, lease.request.max_length - 1)  # the final token is never fed
             if self.windows.may_decode(lease, positions) and self._make_room(lease, positions):
                 leases.append(lease)
-                ends.append(positions)
+                context = max(context, positions)
         leases = [lease for lease in leases if lease.active]  # A later row may have preempted an earlier one.
         if not leases:
             return None
@@ -247,7 +252,7 @@ class Scheduler:
             lease.last_depth = depth
             lease.least_pending += 1
             lease.most_pending += 1 + depth
-        return Decode(leases, depth, max(ends), catch_up, self.grammars.in_use)
+        return Decode(leases, depth, context, catch_up, self.grammars.in_use)
 
     def _make_room(self, lease: Lease, positions: int) -> bool:
         """Reserves pages for the row, preempting the newest requests if it must. Returns whether the row can run."""

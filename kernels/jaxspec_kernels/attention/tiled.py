@@ -32,7 +32,8 @@ def paged_attention(
     def attend_tile(size: int, first: Array, out: Array) -> tuple[Array, Array]:
         # The last tile moves back to stay inside the array, so it may begin with segments that are already done.
         offset, after = jnp.minimum(first, num_segments - size), jnp.minimum(run_ends[first], first + size)
-        tile, starts, counts, old = (lax.dynamic_slice_in_dim(x, offset, size) for x in (q, *segments[2:4], out))
+        per_segment = q, segments.starts, segments.counts, out
+        tile, starts, counts, old = (lax.dynamic_slice_in_dim(x, offset, size) for x in per_segment)
         is_joined = (offset + jnp.arange(size) >= first) & (offset + jnp.arange(size) < after)
         end = jnp.where(is_joined & (counts > 0), starts + counts, 0).max()
         positions = jnp.minimum(starts[:, None] + jnp.arange(width), end - 1)

@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxspec_kernels import Kernels
 from jaxspec_kernels.attention import KVPages
-from jaxspec_kernels.linear import Norm, Projection, can_tile, linear, uses_kernel
+from jaxspec_kernels.linear import Norm, Projection, linear, uses_kernel
 from jaxspec_kernels.qkv import reference
 from jaxspec_kernels.qkv.reference import PLAIN_VALUES, Heads, Rotation, Values, split_heads
 
@@ -46,9 +46,8 @@ def project_and_write(
         from jaxspec_kernels.qkv import heads, hopper  # need a newer JAX than the reference does
 
         is_plain = dim == rotary_dim <= hopper.MAX_HEAD_DIM and not has_gate and values == PLAIN_VALUES
-        if is_plain and uses_kernel(len(x), projection, kernels):
-            is_tiled = can_tile(len(x), projection)
-            q, pages = hopper.project_and_write(x, projection, norm, *operands, is_tiled=is_tiled, interpret=interpret)
+        if uses_kernel(len(x), projection, kernels) and is_plain:
+            q, pages = hopper.project_and_write(x, projection, norm, *operands, interpret=interpret)
             return q, None, pages
         split = functools.partial(heads.split_and_write, interpret=interpret)
     projected = linear(x, projection, norm=norm, kernels=kernels, fp8_input=fp8_input)

@@ -15,7 +15,7 @@ from jaxtyping import Array
 from jaxspec_kernels import mosaic
 from jaxspec_kernels.attention import KVPages
 from jaxspec_kernels.attention.pages import saturate
-from jaxspec_kernels.linear import Norm, Projection, tiled
+from jaxspec_kernels.linear import Norm, Projection, can_tile, tiled
 from jaxspec_kernels.linear.norm import load_gain
 from jaxspec_kernels.linear.stream import block_tokens, multiply
 from jaxspec_kernels.linear.tiling import MAX_WIDTH, choose_tiling
@@ -48,7 +48,6 @@ def project_and_write(
     pages: KVPages,
     write_indices: Array,
     *,
-    is_tiled: bool = False,
     interpret: bool,
 ) -> tuple[Array, KVPages]:
     (_, kv_heads, _, page_size, dim), outputs = pages.shape, len(projection.weight)
@@ -112,7 +111,7 @@ def project_and_write(
         grid = {"run": half // run, "head": outputs // dim, "tokens": len(x) // tiling.tokens}
         return mosaic.kernel(project_block, "qkv", grid, interpret, out_type=out_type)(x, projection, norm, operands)
 
-    q = in_tiles() if is_tiled else in_runs()
+    q = in_tiles() if can_tile(len(x), projection) else in_runs()
     return q.reshape(len(x), heads, dim), jax.freeze(pool).reshape(pages.shape)
 
 
